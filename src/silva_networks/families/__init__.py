@@ -1,0 +1,1 @@
+"""The models, one method a file. No family imports another."""

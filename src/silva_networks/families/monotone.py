@@ -1,0 +1,198 @@
+"""Monotone operator equilibria: z = prox(W z + U x + b) (Winston and Kolter, 2020)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..operators.layer import Activation, is_plain
+from ..operators.linear import Dense, FunctionMap, operator_norm
+from ..operators.splitting import SPLITTINGS, MonotoneOperator, monotone_problem
+from ..solvers.checks import check_choice, check_counts, check_number, check_shape
+from ..solvers.config import SolverConfig, resolve_config
+from ..solvers.solve import solve
+from .outputs import EquilibriumOutput, Lazy
+
+_NORM_SAFETY = 1.1  # Power iteration approaches a norm from below.
+
+
+class SILVAMonotoneDenseOperator(nn.Module):
+    """W = (1 − m)I − AᵀA + B − Bᵀ, so that the symmetric part of I − W is at least mI."""
+
+    def __init__(self, state_dim: int, *, margin: float = 1.0) -> None:
+        super().__init__()
+        check_counts(state_dim=state_dim)
+        check_number("margin", margin)
+        self.state_dim, self.margin = state_dim, margin
+        scale = 0.15 / math.sqrt(state_dim)
+        self.a_factor = nn.Parameter(scale * torch.randn(state_dim, state_dim))
+        self.skew_factor = nn.Parameter(scale * torch.randn(state_dim, state_dim))
+
+    def matrix(self) -> Tensor:
+        """W, in the weights' own precision: rounding it under autocast would cost the margin."""
+        with torch.autocast(self.a_factor.device.type, enabled=False):
+            a, b = self.a_factor, self.skew_factor
+            return _shifted_(torch.addmm(b - b.T, a.T, a, alpha=-1), 1 - self.margin)
+
+    def forward(self, state: Tensor) -> Tensor:
+        check_shape("state", state, "...", self.state_dim)
+        return F.linear(state, self.matrix())
+
+    def resolvent(self, values: Tensor, step_size: float) -> Tensor:
+        """((1 + α)I − αW)⁻¹ applied to each row of `values`."""
+        check_shape("values", values, "...", self.state_dim)
+        return F.linear(values, _resolvent(self.matrix(), step_size))
+
+    def monotonicity_certificate(self) -> Tensor:
+        """The least eigenvalue of the symmetric part of I − W. Positive means a unique solution."""
+        return _certificate(self.matrix())
+
+
+def _shifted_(matrix: Tensor, shift: float) -> Tensor:
+    if shift:
+        matrix.diagonal().add_(shift)
+    return matrix
+
+
+def _at_least_float32(matrix: Tensor) -> Tensor:
+    return matrix.to(torch.promote_types(matrix.dtype, torch.float32))
+
+
+def _resolvent(matrix: Tensor, alpha: float) -> Tensor:
+    return torch.linalg.inv_ex(_shifted_(-alpha * _at_least_float32(matrix), 1 + alpha))[0].to(matrix.dtype)
+
+
+def _certificate(matrix: Tensor) -> Tensor:
+    wide = _at_least_float32(matrix)
+    return 1 - torch.linalg.eigvalsh(wide + wide.T)[-1] / 2
+
+
+def _prepare_dense(matrix: Tensor, margin: float, rows: int) -> MonotoneOperator:
+    # I − W = mI + K, where K has a positive semidefinite symmetric part, so ‖I − W‖ ≤ m + ‖K‖.
+    rest = matrix.detach() if margin == 1 else _shifted_(matrix.detach().clone(), margin - 1)
+    spread = _NORM_SAFETY * operator_norm(rest.mv, rest.T.mv, rest[0])
+    return MonotoneOperator(
+        Dense(matrix),
+        margin,
+        margin + spread,
+        lambda alpha: Dense(_shifted_(2 * _resolvent(matrix, alpha), -1)),
+        spread,
+        setup_steps=3 * len(matrix) / max(rows, 16),
+    )
+
+
+def _prepare_module(operator: Any, margin: float, injection: Tensor) -> MonotoneOperator:
+    """Any module with `forward`, `resolvent` and a certificate."""
+    transposable = torch.is_grad_enabled()
+    with torch.inference_mode(False):
+        like = torch.zeros_like(injection)
+        weight = FunctionMap(operator, like, transposable=True)
+        norm = operator_norm(lambda z: z - weight(z), lambda z: z - weight.T(z), like)
+
+    def reflection(alpha: float) -> FunctionMap:
+        return FunctionMap(lambda u: 2 * operator.resolvent(u, alpha) - u, like, transposable)
+
+    return MonotoneOperator(weight, margin, max(_NORM_SAFETY * norm, margin), reflection)
+
+
+@dataclass
+class SILVAMonotoneOperatorOutput(EquilibriumOutput):
+    """Adds the certificate of the weights used, computed when read, and the splitting that ran."""
+
+    monotonicity_certificate: Lazy[Tensor]
+    splitting: str
+
+    monotonicity_certificate = Lazy()
+
+
+class SILVAMonotoneOperatorEquilibrium(nn.Module):
+    """z = prox(W z + source(x)), which has one solution for any weights, followed by a readout.
+
+    Args:
+        operator: W: a linear module with `forward(state)`, `resolvent(values, step_size)` and
+            `monotonicity_certificate()`. The default is dense, with this `margin`.
+        prox: The proximal map of any convex function: ReLU, tanh, soft thresholding, a projection.
+        splitting: `forward_backward`, `peaceman_rachford`, or `auto` for the cheaper.
+        step_size: The splitting's step, derived from the current weights unless given. It changes
+            the speed and never the solution.
+    """
+
+    def __init__(
+        self,
+        in_dim: int,
+        state_dim: int,
+        out_dim: int,
+        *,
+        operator: nn.Module | None = None,
+        source: nn.Module | None = None,
+        prox: Activation = F.relu,
+        readout: nn.Module | None = None,
+        splitting: str = "auto",
+        step_size: float | None = None,
+        margin: float = 1.0,
+        config: SolverConfig | None = None,
+    ) -> None:
+        super().__init__()
+        check_counts(in_dim=in_dim, state_dim=state_dim, out_dim=out_dim)
+        check_choice("splitting", splitting, SPLITTINGS)
+        if step_size is not None:
+            check_number("step_size", step_size)
+        if operator is None:
+            operator = SILVAMonotoneDenseOperator(state_dim, margin=margin)
+        elif margin not in (1.0, getattr(operator, "margin", None)):
+            raise ValueError("margin belongs to the default operator; set it on your own operator instead.")
+        if missing := [m for m in ("resolvent", "monotonicity_certificate") if not hasattr(operator, m)]:
+            raise TypeError(f"operator must have the methods {missing}; {type(operator).__name__} does not.")
+        self.in_dim, self.state_dim, self.out_dim = in_dim, state_dim, out_dim
+        self.operator: Any = operator
+        self.source = nn.Linear(in_dim, state_dim) if source is None else source
+        self.readout = nn.Linear(state_dim, out_dim) if readout is None else readout
+        self.prox, self.splitting, self.step_size = prox, splitting, step_size
+        self.config = resolve_config(config)
+
+    def forward(self, inputs: Tensor, *, z0: Tensor | None = None, return_result: bool = False) -> Any:
+        if isinstance(self.source, nn.Linear):
+            check_shape("inputs", inputs, "...", self.source.in_features)
+        injection = self.source(inputs)
+        operator, certificate = self._prepare(injection)
+        splitting = operator.choose(self.splitting)
+        batch_dims = int(injection.ndim > 1)
+        problem = monotone_problem(operator, self.prox, injection, z0, batch_dims, splitting, self.step_size)
+        result = solve(problem, self.config)
+        output = self.readout(result.z)
+        if not return_result:
+            return output
+        return SILVAMonotoneOperatorOutput(output, result.z, result, certificate, splitting)
+
+    def lipschitz_bound(self) -> Tensor:
+        """A bound on ‖output(x) − output(x′)‖₂ / ‖x − x′‖₂: ‖readout‖·‖source‖ / certificate."""
+        bound: Tensor = 1 / self.operator.monotonicity_certificate().clamp_min(0)
+        for name in ("source", "readout"):
+            part = getattr(self, name)
+            if isinstance(part, nn.Linear):
+                bound = bound * torch.linalg.matrix_norm(_at_least_float32(part.weight), 2)
+            elif not isinstance(part, nn.Identity):
+                raise TypeError(f"The bound needs a Linear or Identity {name}; got {type(part).__name__}.")
+        return bound
+
+    def _prepare(self, injection: Tensor) -> tuple[MonotoneOperator, Any]:
+        """The operator for this pass, and its certificate or the means to compute it."""
+        operator = self.operator
+        if is_plain(operator, SILVAMonotoneDenseOperator):
+            check_shape("source(inputs)", injection, "...", operator.state_dim)
+            matrix = operator.matrix()
+            prepared = _prepare_dense(matrix, operator.margin, injection.numel() // len(matrix))
+            return prepared, partial(_certificate, matrix.detach())
+        certificate = torch.as_tensor(operator.monotonicity_certificate()).detach()
+        if not certificate > 0:
+            raise ValueError(
+                f"The operator's monotonicity certificate must be positive; got {float(certificate):.3g}. "
+                "Parameterise W so that the symmetric part of I - W is positive definite."
+            )
+        return _prepare_module(operator, float(certificate), injection), certificate

@@ -1,0 +1,46 @@
+"""What the families' results have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..solvers.result import SolverResult
+
+T = TypeVar("T")
+
+
+@dataclass
+class EquilibriumOutput:
+    """A model's prediction, the equilibrium that it was read from, and the solve."""
+
+    output: Tensor
+    state: Tensor
+    solver_result: SolverResult
+
+
+class Lazy(Generic[T]):
+    """A dataclass field that may be given as a `partial`, which is called when it is first read.
+
+    Give the partial tensors, not modules: the answer must describe the weights of the forward pass
+    even if an optimiser has stepped since.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            raise AttributeError(self._name)  # Tells dataclass that the field has no default.
+        if isinstance(value := vars(instance)[self._name], partial):
+            with torch.no_grad():
+                value = vars(instance)[self._name] = value()
+        return value  # type: ignore[no-any-return]
+
+    def __set__(self, instance: Any, value: T | Callable[[], T]) -> None:
+        vars(instance)[self._name] = value

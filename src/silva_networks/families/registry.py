@@ -1,0 +1,88 @@
+"""The one table of families."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # Listing the families must not load torch.
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class Family:
+    """Attributes:
+    location: `module:Class` in this package.
+    guarantee: Why a solution exists for any weights; empty if nothing promises one.
+    scaled: Given the caller's keywords, those of the family's memory-aware path.
+    """
+
+    key: str
+    location: str
+    equation: str
+    guarantee: str = ""
+    aliases: tuple[str, ...] = ()
+    scaled: Callable[[Mapping[str, Any]], dict[str, Any]] = field(default=lambda _: {}, repr=False)
+
+    def load(self) -> type[nn.Module]:
+        module, name = self.location.split(":")
+        return getattr(import_module(f".{module}", __package__), name)  # type: ignore[no-any-return]
+
+
+FAMILIES = (
+    Family("silva_layer", "silva:SILVALayer", "z = σ(S(x) + H(z) + L(z) + G(z))"),
+    Family(
+        "silva_monotone_operator_equilibrium",
+        "monotone:SILVAMonotoneOperatorEquilibrium",
+        "z = prox(Wz + Ux + b)",
+        guarantee="I − W is strongly monotone",
+        aliases=("mondeq", "monotone_operator_deq"),
+    ),
+)
+
+_BUDGETS = {"full": (None, None), "workstation": (35, 50), "smoke": (12, 20)}
+
+
+def find_family(key: str) -> Family:
+    by_name = {name: family for family in FAMILIES for name in (family.key, *family.aliases)}
+    name = str(key).strip().lower().replace("-", "_")
+    if name not in by_name:
+        nearest = [other for other in by_name if name in other][:3]
+        nearest = nearest or difflib.get_close_matches(name, by_name, n=3, cutoff=0)
+        raise KeyError(f"Unknown family {key!r}. The nearest are: {', '.join(nearest)}.")
+    return by_name[name]
+
+
+def available_silva_families() -> tuple[str, ...]:
+    """The canonical key of every family."""
+    return tuple(family.key for family in FAMILIES)
+
+
+def silva_equilibrium_model(family: str, **kwargs: Any) -> nn.Module:
+    """Build a family, named by key or alias, from its constructor's keywords."""
+    return find_family(family).load()(**kwargs)
+
+
+def build_scaled_silva(family: str, *, tier: str = "full", **kwargs: Any) -> nn.Module:
+    """Build a family on its memory-aware path, with implicit gradients. Your keywords win.
+
+    `full` solves to tolerance. `workstation` allows 35 forward and 50 backward steps, and `smoke`
+    12 and 20.
+    """
+    from ..solvers.checks import check_choice
+    from ..solvers.config import SolverConfig
+
+    check_choice("tier", tier, _BUDGETS)
+    found = find_family(family)
+    model_class, defaults = found.load(), found.scaled(kwargs)
+    forward, backward = _BUDGETS[tier]
+    parameters = inspect.signature(model_class).parameters
+    if "config" in parameters:
+        defaults["config"] = SolverConfig(max_iter=forward, backward_max_iter=backward)
+    elif "max_iter" in parameters and forward is not None:
+        defaults["max_iter"] = forward
+    return model_class(**{**defaults, **kwargs})

@@ -1,0 +1,105 @@
+"""The SILVA point: z = σ(S(x) + H(z) + L(z) + G(z)) (Silva, arXiv:2607.28989)."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..operators.layer import Activation, initial_state, is_plain, layer_problem
+from ..operators.linear import Dense
+from ..solvers.checks import check_counts, check_shape
+from ..solvers.config import SolverConfig, resolve_config
+from ..solvers.problem import Problem
+from ..solvers.solve import solve
+
+_BRANCHES = ("self_term", "local", "global_term")
+
+
+class SILVALayer(nn.Module):
+    """An equilibrium of a source and up to three branches, each of which is any module.
+
+    A branch is called with the state, and with those of `edge_index`, `edge_attr` and `batch` that
+    its `forward` names. With no branch the layer has a linear self term. Rows are solved as
+    independent samples unless a local or global branch, or a graph, ties them together.
+
+    Args:
+        source: S, a linear map unless given.
+    """
+
+    def __init__(
+        self,
+        in_dim: int,
+        hidden_dim: int,
+        local: nn.Module | None = None,
+        global_term: nn.Module | None = None,
+        self_term: nn.Module | None = None,
+        config: SolverConfig | None = None,
+        activation: Activation = torch.tanh,
+        *,
+        source: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        check_counts(in_dim=in_dim, hidden_dim=hidden_dim)
+        for name, branch in zip(_BRANCHES, (self_term, local, global_term), strict=True):
+            if branch is not None and not isinstance(branch, nn.Module):
+                raise TypeError(f"{name} must be a module or None; got {branch!r}.")
+        if local is None and global_term is None and self_term is None:
+            self_term = nn.Linear(hidden_dim, hidden_dim, bias=False)
+            nn.init.orthogonal_(self_term.weight, gain=0.5)
+        self.in_dim, self.hidden_dim = in_dim, hidden_dim
+        self.source = nn.Linear(in_dim, hidden_dim) if source is None else source
+        self.self_term, self.local, self.global_term = self_term, local, global_term
+        self.activation = activation
+        self.config = resolve_config(config)
+
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Tensor | None = None,
+        edge_attr: Tensor | None = None,
+        batch: Tensor | None = None,
+        z0: Tensor | None = None,
+        return_result: bool = False,
+    ) -> Any:
+        """The equilibrium, shaped (..., hidden_dim), or with `return_result` its `SolverResult`."""
+        if isinstance(self.source, nn.Linear):
+            check_shape("x", x, "...", self.source.in_features)
+        injection = self.source(x)
+        check_shape("source(x)", injection, "...", self.hidden_dim)
+        graph = {"edge_index": edge_index, "edge_attr": edge_attr, "batch": batch}
+        result = solve(self._problem(injection, z0, graph), self.config)
+        return result if return_result else result.z
+
+    def _problem(self, injection: Tensor, z0: Tensor | None, graph: dict[str, Any]) -> Problem:
+        pointwise = self.local is None and self.global_term is None
+        batch_dims = int(injection.ndim > 1)
+        linear: Any = self.self_term
+        if pointwise and is_plain(linear, nn.Linear) and linear.weight.shape == (self.hidden_dim,) * 2:
+            offset = injection if linear.bias is None else injection + linear.bias
+            return layer_problem(Dense(linear.weight), self.activation, offset, z0, batch_dims)
+        modules = {name: getattr(self, name) for name in _BRANCHES}
+        branches = {name: _bind(m, graph) for name, m in modules.items() if m is not None}
+
+        def transition(z: Tensor, total: Tensor) -> Tensor:
+            for name, branch in branches.items():
+                try:
+                    total = total + branch(z)
+                except RuntimeError as error:
+                    error.add_note(f"{name} must map a state of shape {tuple(z.shape)} to that shape.")
+                    raise
+            return self.activation(total)
+
+        # In a matrix the rows are the points that local and global branches connect.
+        graphless = all(value is None for value in graph.values())
+        independent = graphless and (pointwise or injection.ndim > 2)
+        return Problem(transition, initial_state(z0, injection), (injection,), batch_dims * independent)
+
+
+def _bind(branch: nn.Module, graph: dict[str, Any]) -> Callable[[Tensor], Tensor]:
+    names = inspect.signature(branch.forward).parameters
+    return partial(branch, **{k: v for k, v in graph.items() if k in names and v is not None})

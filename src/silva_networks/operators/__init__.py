@@ -1,0 +1,1 @@
+"""Linear algebra that the families share. This package knows no model."""

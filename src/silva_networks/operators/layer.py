@@ -1,0 +1,97 @@
+"""The form that most families share: z = σ(K z + b)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..solvers.problem import Problem
+from .linear import LinearMap
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def identity(values: Tensor) -> Tensor:
+    return values
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """An activation that the library knows: how to apply it to a tensor that may be overwritten,
+    and its slope as a function of its output."""
+
+    apply_: Activation
+    slope: Activation | None
+
+
+RELU = Elementwise(torch.relu_, torch.sign)
+_TANH = Elementwise(torch.tanh_, lambda y: 1 - y * y)
+_SIGMOID = Elementwise(torch.sigmoid_, lambda y: y - y * y)
+_KNOWN: dict[object, Elementwise] = {
+    **dict.fromkeys((torch.relu, F.relu, nn.ReLU), RELU),
+    **dict.fromkeys((torch.tanh, F.tanh, nn.Tanh), _TANH),
+    **dict.fromkeys((torch.sigmoid, F.sigmoid, nn.Sigmoid), _SIGMOID),
+    **dict.fromkeys((F.softsign, nn.Softsign), Elementwise(F.softsign, lambda y: (1 - y.abs()) ** 2)),
+    **dict.fromkeys((F.relu6, nn.ReLU6), Elementwise(F.relu6, lambda y: (y * (6 - y)).sign())),
+    **dict.fromkeys((identity, nn.Identity), Elementwise(identity, None)),
+}
+
+
+def known_activation(activation: Activation) -> Elementwise | None:
+    key = type(activation) if isinstance(activation, nn.Module) else activation
+    return next((known for other, known in _KNOWN.items() if other is key), None)
+
+
+def is_plain(module: object, kind: type[nn.Module]) -> bool:
+    """Whether a fast path may use `module`'s weights in place of calling it: it is not a subclass,
+    and has no hooks (which is how pruning and the older weight norms work)."""
+    return (
+        isinstance(module, nn.Module)
+        and type(module) is kind
+        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    )
+
+
+def initial_state(z0: Tensor | None, like: Tensor) -> Tensor:
+    if z0 is None:
+        return torch.zeros_like(like)
+    if not isinstance(z0, Tensor) or z0.shape != like.shape:
+        got = tuple(z0.shape) if isinstance(z0, Tensor) else type(z0).__name__
+        raise ValueError(f"z0 must have the state's shape, {tuple(like.shape)}; got {got}.")
+    return z0.to(like)
+
+
+def layer_problem(
+    weight: LinearMap, activation: Activation, offset: Tensor, z0: Tensor | None, batch_dims: int
+) -> Problem:
+    """z = activation(weight(z) + offset), with the backward product Kᵀ(σ′ ⊙ v) written out where
+    the activation is known, so that it needs no autograd and finished samples can leave."""
+    known = known_activation(activation)
+    activate = known.apply_ if known else activation
+    problem = Problem(
+        lambda z, b: activate(weight.affine(z, b)),
+        initial_state(z0, offset),
+        (offset,),
+        batch_dims,
+        linear=(lambda z, b: weight(z)) if known and known.slope is None else None,
+        trusted=weight.trusted and known is not None,
+    )
+    if known is None or not weight.trusted:
+        return problem
+
+    def adjoint(backward: Problem, image: Tensor) -> Problem:
+        transposed, g = weight.T, backward.start
+        if known.slope is None:
+            return replace(backward, map=transposed.affine, args=(g,), linear=lambda v, g: transposed(v))
+        return replace(
+            backward,
+            map=lambda v, g, slope: transposed.affine(slope * v, g),
+            args=(g, known.slope(image)),
+            linear=lambda v, g, slope: transposed(slope * v),
+        )
+
+    return replace(problem, adjoint=adjoint)

@@ -1,0 +1,1 @@
+"""Fixed-point solvers and their gradients. This package knows tensors and no model."""

@@ -1,0 +1,83 @@
+"""Makes a user's map one function for the length of a solve."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils import _pytree as pytree
+
+from .problem import Map, Problem
+from .state import Layout, State
+
+
+class Freezer:
+    """Calls the map once and notes its side effects, so that later calls can start from the
+    same random state and buffers. Every call then draws the same dropout masks, and running
+    statistics end one update ahead: that of the last call, at the solution.
+
+    Attributes:
+        image: The map's value at the start.
+        has_effects: Whether it drew random numbers or changed a buffer.
+    """
+
+    def __init__(self, problem: Problem, layout: Layout) -> None:
+        self._seen: set[nn.Module] = set()
+        self._buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
+        self._thread = threading.get_ident()
+        generators = [(read, write, read()) for read, write in _generators(layout.device)]
+        start = layout.parts(problem.start)
+        copies = [part.clone() for part in start]
+        self.image = self._watch(problem.map, layout.join(copies), problem.args)
+        self._overwrites = not all(map(torch.equal, start, copies))
+        self._random = [(write, old) for read, write, old in generators if not old.equal(read())]
+        self._buffers = [
+            (module, name, buffer, old)
+            for module, name, buffer, old in self._buffers
+            if module._buffers[name] is not buffer or not buffer.equal(old)
+        ]
+        self.has_effects = bool(self._random or self._buffers)
+
+    def wrap(self, function: Map) -> Map:
+        if not self.has_effects and not self._overwrites:
+            return function
+
+        def frozen(state: State, *args: Any) -> State:
+            for write, old_state in self._random:
+                write(old_state)
+            for module, name, buffer, old in self._buffers:
+                buffer.data.copy_(old)  # Through data: an earlier call's graph has saved it.
+                module._buffers[name] = buffer
+            return function(pytree.tree_map(torch.clone, state) if self._overwrites else state, *args)
+
+        return frozen
+
+    def _watch(self, function: Map, state: State, args: tuple[Any, ...]) -> State:
+        if isinstance(function, nn.Module):
+            for module in function.modules():
+                self._note(module)
+            return function(state, *args)
+        # A closure does not list its modules, but they show themselves when they are called.
+        with register_module_forward_pre_hook(self._note):
+            return function(state, *args)
+
+    def _note(self, module: nn.Module, _inputs: object = None) -> None:
+        if module.training and module not in self._seen and threading.get_ident() == self._thread:
+            self._seen.add(module)
+            for name, buffer in module._buffers.items():
+                if buffer is not None and buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):
+                    self._buffers.append((module, name, buffer, buffer.clone()))
+
+
+def _generators(device: torch.device) -> list[tuple[Callable[[], Tensor], Callable[[Tensor], None]]]:
+    pairs: list[Any] = [(torch.get_rng_state, torch.set_rng_state)]
+    if device.type != "cpu":
+        backend = torch.get_device_module(device)
+        pairs.append(
+            (lambda: backend.get_rng_state(device), lambda state: backend.set_rng_state(state, device))
+        )
+    return pairs

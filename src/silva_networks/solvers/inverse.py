@@ -1,0 +1,101 @@
+"""(I − J)⁻¹ at a solution, exact or approximate: all that the gradient modes differ in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from .config import SolverConfig
+from .loop import iterate
+from .methods import Broyden
+from .problem import Problem
+from .recorder import SolveRecorder
+from .result import SolveRecord, SolverResult, report_failure
+from .state import Layout, State
+from .stopping import Goal
+from .system import System
+
+Product = Callable[[Tensor], Tensor]
+
+_SHINE_TRUSTED_GROWTH = 1.8  # From Ramzi et al. (2022).
+
+
+@dataclass
+class Inverse:
+    """Solves `v = rhs + product(v)` on packed states, and keeps the record of doing so."""
+
+    config: SolverConfig
+    layout: Layout
+    goal: Goal
+    adjoint: Callable[[Problem, State], Problem] | None
+    cheap: bool | None
+    broyden: Broyden | None
+    recorders: tuple[SolveRecorder, ...]
+    records: list[SolveRecord] = field(default_factory=list)
+    higher_order: bool = False  # Whether a backward pass has itself been recorded by autograd.
+
+    def apply(self, product: Product, rhs: Tensor, image: Tensor, transposed: bool) -> Tensor:
+        if rhs.numel() == 0:
+            return rhs
+        if self.config.backward_mode == "neumann":
+            return self._neumann(product, rhs)
+        # At unit scale a tiny loss neither underflows nor slows to denormal arithmetic. A row that
+        # arrives non-finite leaves non-finite, as from any layer: loss scalers rely on that.
+        scale = rhs.abs().amax(1, keepdim=True).clamp_min_(torch.finfo(rhs.dtype).tiny)
+        if not self.goal.relative:
+            scale = scale / scale
+        unit = (rhs / scale).nan_to_num_(0.0)
+        if self.broyden is not None:
+            return self._shine(self.broyden, product, unit, transposed) * scale
+        problem = self._problem(product, unit)
+        if transposed and self.adjoint is not None:
+            problem = self.adjoint(problem, self.layout.unpack(image))
+        return self._solve(problem) * scale
+
+    def _problem(self, product: Product, rhs: Tensor) -> Problem:
+        pack, unpack = self.layout.pack, self.layout.unpack
+        return Problem(
+            lambda v: unpack(product(pack(v)) + rhs),
+            unpack(rhs),
+            batch_dims=self.layout.batch_dims,
+            linear=lambda v: unpack(product(pack(v))),
+            trusted=True,
+            cheap=self.cheap,
+        )
+
+    def _solve(self, problem: Problem) -> Tensor:
+        solver = self.config.backward_solver
+        # GMRES is at its best on the exact product, which another iteration does not offer.
+        iteration = problem.iteration() if problem.iteration and solver != "gmres" else None
+        outcome = iterate(System(problem, self.layout, iteration, True), solver, self.config, self.goal)
+        self.records[:] = [outcome.record]
+        for recorder in self.recorders:
+            recorder.backward.add(outcome.record)
+        if not outcome.record.converged:
+            result = SolverResult(**vars(outcome.record), z=self.layout.unpack(outcome.z))
+            report_failure(result, "backward", self.config.on_failure)
+        return outcome.z
+
+    def _neumann(self, product: Product, rhs: Tensor) -> Tensor:
+        tau = self.config.phantom_tau
+        total = term = rhs
+        for _ in range(self.config.neumann_terms - 1):
+            term = torch.lerp(term, product(term), tau)
+            total = total + term
+        return tau * total
+
+    def _shine(self, broyden: Broyden, product: Product, rhs: Tensor, transposed: bool) -> Tensor:
+        guess = broyden.inverse(rhs, transposed)
+        size = rhs.norm(dim=1, keepdim=True)
+        suspect = ~(guess.norm(dim=1, keepdim=True) <= _SHINE_TRUSTED_GROWTH * size)
+        if suspect.any():  # A large estimate stands only if it fits the equation.
+            fits = (rhs + product(guess) - guess).norm(dim=1, keepdim=True) < size
+            guess = torch.where(suspect & ~fits, rhs, guess)
+        if not self.config.shine_refine_steps:
+            return guess
+        problem = replace(self._problem(product, rhs), start=self.layout.unpack(guess))
+        goal = replace(self.goal, budget=self.config.shine_refine_steps)
+        return iterate(System(problem, self.layout, None, False), "broyden", self.config, goal).z

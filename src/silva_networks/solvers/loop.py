@@ -1,0 +1,127 @@
+"""The one loop: tolerance, budget, status, best iterates and the dropping of finished samples."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .config import SolverConfig
+from .methods import Method, Picard
+from .result import NON_FINITE, SINGULAR, STALLED, SolveRecord
+from .stopping import Goal, Mask, Monitor, residual_norms
+from .strategy import Strategy
+from .system import System
+
+
+@dataclass
+class Outcome:
+    z: Tensor
+    record: SolveRecord
+    method: Method
+    states: list[Tensor]
+
+
+@np.errstate(all="ignore")
+def iterate(
+    system: System,
+    solver: str,
+    config: SolverConfig,
+    goal: Goal,
+    image: Tensor | None = None,
+    keep_at: tuple[int, ...] = (),
+) -> Outcome:
+    """Solve `system`. `image` is its first step if known; states are kept at steps `keep_at`."""
+    x = best = system.start
+    strategy = Strategy(solver, config, system, max(goal.tol or goal.default_tol, goal.floor))
+    if x.numel() == 0:
+        counts = np.zeros(len(x), dtype=np.int64)
+        record = SolveRecord(strategy.method.name, 0, 0, [0.0], [0], counts, counts, counts * 0.0)
+        return Outcome(x, record, strategy.method, [x for _ in keep_at])
+    fx = system.step(x) if image is None else image
+    norms = residual_norms(*system.measure(x, fx))
+    monitor = Monitor(norms, goal)
+    stops = sorted({*keep_at, goal.budget or np.inf})
+    finished: Tensor | None = None  # The whole batch's answers, once some rows have left.
+    kept: dict[int, Tensor] = {}
+    step = 0
+    while True:
+        spent = step == goal.budget
+        # A budget on plain iteration means "this many layers", so the last iterate is the answer.
+        better = monitor.observe(norms, step, latest=spent and solver == Picard.name)
+        best = x if better.all() else torch.where(_column(better, x), x, best)
+        if step in keep_at:
+            kept[step] = system.state(x)
+        if not monitor.open.any():
+            break
+        if spent:
+            monitor.give_up(monitor.blown)
+            break
+        verdict = strategy.review(monitor, step, x)
+        if verdict == "stop":
+            monitor.give_up(monitor.open)
+            _mark_singular(system, best, monitor)
+            break
+        if verdict == "restart":
+            monitor.restart()
+            x, fx = best, system.step(best)
+        elif (vanishing := monitor.vanishing()) is not None and not torch.is_grad_enabled():
+            x = x.masked_fill(_column(vanishing, x), 0)
+            fx = system.step(x)
+            strategy.forget()
+        if system.can_shrink and _worth_shrinking(monitor, x):
+            staying = np.flatnonzero(monitor.open[monitor.rows])
+            rows, answers = torch.as_tensor(staying, device=x.device), system.state(best)
+            if system.shrink(rows, x, fx):
+                finished = _merge(finished, answers, monitor)
+                x, fx, best = (value.index_select(0, rows) for value in (x, fx, best))
+                strategy.method.keep(rows)
+                monitor.rows = monitor.rows[staying]
+        steps = min(strategy.steps_to_check(monitor, step), next(s for s in stops if s > step) - step)
+        x, fx, taken = strategy.method.advance(system, x, fx, int(steps))
+        step += taken
+        norms = residual_norms(*system.measure(x, fx))
+
+    z = _merge(finished, system.state(best), monitor)
+    if (lost := monitor.codes == NON_FINITE).any():
+        z = z.masked_fill(_column(lost, z), torch.nan)
+    record = SolveRecord(
+        strategy.method.name,
+        step,
+        system.evaluations,
+        monitor.history,
+        monitor.checked_at,
+        monitor.codes,
+        monitor.steps,
+        monitor.residuals,
+    )
+    return Outcome(z, record, strategy.method, [kept.get(at, z) for at in keep_at])
+
+
+def _column(mask: Mask, like: Tensor) -> Tensor:
+    return torch.as_tensor(mask[:, None], device=like.device)
+
+
+def _merge(finished: Tensor | None, answers: Tensor, monitor: Monitor) -> Tensor:
+    if finished is None:
+        return answers
+    return finished.index_copy(0, torch.as_tensor(monitor.rows, device=answers.device), answers)
+
+
+def _worth_shrinking(monitor: Monitor, x: Tensor) -> bool:
+    """Cutting the batch copies it, so wait until that saves a good deal of work."""
+    leaving = len(x) - np.count_nonzero(monitor.open)
+    if 4 * leaving < len(x):
+        return False
+    steps = monitor.remaining
+    return steps >= 16 or (steps >= 3 and steps * leaving * x.shape[1] >= 1e5)
+
+
+def _mark_singular(system: System, x: Tensor, monitor: Monitor) -> None:
+    """A residual that a step leaves unchanged is a null vector of I − J."""
+    once = system.step(x)
+    change, size = residual_norms(system.step(once) - once, once - x)
+    singular = monitor.rows[change <= 1e-3 * size]
+    monitor.codes[singular[monitor.codes[singular] == STALLED]] = SINGULAR

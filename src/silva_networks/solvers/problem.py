@@ -1,0 +1,58 @@
+"""What a family tells the solver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .state import State
+
+Map = Callable[..., State]
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """Another iteration, `u <- step(u, *args)`, whose limit gives the problem's solution.
+
+    `u` is shaped like the state. `leave(u, *args)` is the state that it stands for; without
+    `leave` it is the state. Convergence is still judged on the problem's own map.
+    """
+
+    step: Map
+    start: State
+    args: tuple[Any, ...] = ()
+    leave: Map | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The equation `z = map(z, *args)`. Everything after `batch_dims` changes only the speed.
+
+    Attributes:
+        map: The only thing that is differentiated.
+        start: Where to begin. A closed-form solution goes here, and one evaluation confirms it.
+        args: Further arguments. Tensors with one row a sample are cut when samples finish.
+        batch_dims: Leading axes that hold independent samples.
+        iteration: Builds a faster iteration, with autograd on only when it is to be unrolled.
+        adjoint: Given the backward problem `v = g + Jᵀv` (its `start` is g) and `map(z)` at the
+            solution, returns a faster statement of it. It runs during backward, so it may use
+            tensors prepared in the forward pass but must not read a module.
+        linear: `linear(z, *args)` is the map without its constant term, if the map is affine.
+        trusted: The map is the library's own: not random, without side effects, and with every
+            per-sample tensor in `args`. It is then not inspected.
+        cheap: Whether the map costs no more than a few passes over the state. By default only
+            small states count as cheap.
+        gain: How much the map magnifies rounding errors, which raises the rounding floor.
+    """
+
+    map: Map
+    start: State
+    args: tuple[Any, ...] = ()
+    batch_dims: int = 0
+    iteration: Callable[[], Iteration] | None = None
+    adjoint: Callable[[Problem, State], Problem] | None = None
+    linear: Map | None = None
+    trusted: bool = False
+    cheap: bool | None = None
+    gain: float = 1.0

@@ -1,0 +1,94 @@
+"""A problem as the loop sees it: matrices in, matrices out, and rows that can leave."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from .problem import Iteration, Map, Problem
+from .state import Layout
+
+# Below this many elements, an operation's call overhead outweighs its arithmetic.
+_SMALL_STATE = 1 << 15
+
+
+class System:
+    def __init__(
+        self, problem: Problem, layout: Layout, iteration: Iteration | None, can_shrink: bool
+    ) -> None:
+        self.problem, self.layout = problem, layout
+        self.evaluations = 0
+        self._iteration = iteration
+        driver = iteration or Iteration(problem.map, problem.start, problem.args)
+        self._step, self._step_args, self._map_args = driver.step, driver.args, problem.args
+        self.start = layout.pack(driver.start)
+        self.is_linear = problem.linear is not None and iteration is None
+        self.can_shrink = can_shrink and layout.batch_dims == 1 and bool(problem.args)
+
+    def is_cheap(self, x: Tensor) -> bool:
+        return x.numel() < _SMALL_STATE or bool(self.problem.cheap)
+
+    def step(self, x: Tensor) -> Tensor:
+        return self._call(self._step, x, self._step_args)
+
+    def repeat(self, x: Tensor, times: int) -> Tensor:
+        """`times` steps, without packing the states in between."""
+        if times == 0:
+            return x
+        state, step, args = self.layout.unpack(x), self._step, self._step_args
+        for _ in range(times):
+            state = step(state, *args)
+        self.evaluations += times
+        return self.layout.pack(state)
+
+    def linear(self, x: Tensor) -> Tensor:
+        assert self.problem.linear is not None
+        return self._call(self.problem.linear, x, self._map_args)
+
+    def state(self, x: Tensor) -> Tensor:
+        """The problem's state that the iterate `x` stands for."""
+        if self._iteration is None or self._iteration.leave is None:
+            return x
+        return self.layout.pack(self._iteration.leave(self.layout.unpack(x), *self._step_args))
+
+    def measure(self, x: Tensor, fx: Tensor) -> tuple[Tensor, Tensor]:
+        """The state and its image under the problem's own map."""
+        if self._iteration is None:
+            return x, fx
+        z = self.state(x)
+        return z, self._call(self.problem.map, z, self._map_args)
+
+    def shrink(self, rows: Tensor, x: Tensor, fx: Tensor) -> bool:
+        """Keep only `rows` of the batch, unless the map turns out to need the others."""
+        step_args = _select(self._step_args, rows, len(x))
+        if not self.problem.trusted and not self._reproduces(x[rows], fx[rows], step_args):
+            self.can_shrink = False
+            return False
+        self._map_args = _select(self._map_args, rows, len(x)) if self._iteration else step_args
+        self._step_args = step_args
+        return True
+
+    def _reproduces(self, x: Tensor, fx: Tensor, args: tuple[Any, ...]) -> bool:
+        # A map may capture a whole-batch tensor or couple samples; then it fails or differs here.
+        try:
+            image = self._call(self._step, x, args)
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            return False
+        if image.shape != fx.shape:
+            return False
+        return not ((image - fx).norm(dim=1) > 32 * self.layout.eps * fx.norm(dim=1)).any()
+
+    def _call(self, function: Map, x: Tensor, args: tuple[Any, ...]) -> Tensor:
+        self.evaluations += 1
+        return self.layout.pack(function(self.layout.unpack(x), *args))
+
+
+def _select(args: tuple[Any, ...], rows: Tensor, count: int) -> tuple[Any, ...]:
+    def cut(value: Tensor) -> Tensor:
+        per_sample = value.shape[:1] == (count,) and value.layout == torch.strided
+        return value.index_select(0, rows.to(value.device)) if per_sample else value
+
+    return tuple(pytree.tree_map_only(Tensor, cut, args))

@@ -1,0 +1,122 @@
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from silva_networks import DEQLayer, SolverConfig, solve_equilibrium
+
+
+class Cell(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.linear, self.inner = nn.Linear(6, 6), inner
+
+    def forward(self, z, x):
+        return torch.tanh(0.4 * self.inner(self.linear(z) + x))
+
+
+def solve_with(cell, x, wrapping, batch_dims):
+    config = SolverConfig(anderson_batch_dims=batch_dims)
+    return DEQLayer(cell if wrapping == "module" else lambda z, x: cell(z, x), config)(torch.zeros_like(x), x)
+
+
+@pytest.mark.parametrize("wrapping", ["module", "closure"])
+@pytest.mark.parametrize("batch_dims", [0, 1])
+def test_dropout_draws_one_mask_a_solve(wrapping, batch_dims, float64):
+    cell, x = Cell(nn.Dropout(0.3)), torch.randn(8, 6, requires_grad=True)
+    z = solve_with(cell, x, wrapping, batch_dims)
+    mask, expected = (z != 0) / 0.7, torch.zeros_like(x)
+    for _ in range(200):
+        expected = torch.tanh(0.4 * mask * (cell.linear(expected) + x))
+    assert_close(z, expected)
+    assert_close(*(torch.autograd.grad(state.sum(), x) for state in (z, expected)))
+    assert (z == 0).any()
+    assert not torch.equal(z == 0, solve_with(cell, x, wrapping, batch_dims) == 0)
+
+
+@pytest.mark.parametrize("wrapping", ["module", "closure"])
+@pytest.mark.parametrize("grad_mode", [True, False])
+def test_batch_norm_is_updated_once_at_the_solution(wrapping, grad_mode, float64):
+    cell, x = Cell(nn.BatchNorm1d(6)), torch.randn(16, 6)
+    reference = copy.deepcopy(cell)
+    with torch.set_grad_enabled(grad_mode):
+        z = solve_with(cell, x, wrapping, 0)
+    if grad_mode:
+        z.square().sum().backward()
+    assert_close(reference(z, x), z)
+    assert_close(cell.state_dict(), reference.state_dict())
+    assert cell.inner.num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("norm", [nn.utils.parametrizations.spectral_norm, nn.utils.spectral_norm])
+def test_spectral_norm_takes_one_power_step(norm, float64):
+    cell, x = Cell(norm(nn.Linear(6, 6))), torch.randn(4, 6)
+    reference = copy.deepcopy(cell)
+    z = solve_with(cell, x, "module", 1)
+    z.sum().backward()
+    assert_close(reference(z, x), z)
+    assert_close(cell.state_dict(), reference.state_dict())
+
+
+def test_a_map_that_overwrites_its_input():
+    x, start = torch.ones(3, requires_grad=True), torch.zeros(3)
+    z = solve_equilibrium(lambda z: z.mul_(0.5).add_(x), start).z
+    z.sum().backward()
+    assert_close((z, x.grad), (torch.full((3,), 2.0),) * 2, rtol=1e-4, atol=0)
+    assert not start.any()
+
+
+def test_autocast():
+    cell, x = Cell(nn.Identity()), torch.randn(8, 6)
+    exact = torch.autograd.grad(solve_with(cell, x, "module", 1).sum(), cell.linear.weight)
+    with torch.autocast("cpu", torch.bfloat16):
+        z = solve_with(cell, x, "module", 1)
+    assert_close(torch.autograd.grad(z.sum(), cell.linear.weight), exact, rtol=0.05, atol=0.03)
+
+
+def test_inference_mode():
+    cell, x = Cell(nn.Identity()), torch.randn(8, 6)
+    with torch.inference_mode():
+        z = solve_with(cell, x, "module", 1)
+    assert_close(z, solve_with(cell, x, "module", 1))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_solve_is_freed_without_the_garbage_collector(backward):
+    seen, weight = [], torch.tensor(0.5, requires_grad=True)
+
+    def f(z):
+        image = torch.tanh(weight * z + 1)
+        seen.append(weakref.ref(image.untyped_storage()))
+        return image
+
+    gc.disable()
+    try:
+        for _ in range(300):
+            result = solve_equilibrium(f, torch.zeros(4))
+            if backward:
+                result.z.sum().backward()
+        del result
+        assert not any(reference() is not None for reference in seen)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("solver", ["auto", "picard", "anderson", "broyden"])
+def test_memory_does_not_follow_the_iterations(solver):
+    rates, x = torch.linspace(0, 0.9999, 4096, dtype=torch.float64), torch.ones(4096, requires_grad=True)
+
+    def peak_bytes(budget):
+        config = SolverConfig(solver=solver, max_iter=budget, backward_max_iter=budget, on_failure="ignore")
+        with torch.profiler.profile(profile_memory=True) as profile:
+            result = solve_equilibrium(lambda z: rates * z + x, torch.zeros_like(rates), config)
+            result.z.sum().backward()
+        assert result.iterations == budget
+        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+        return torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max()
+
+    assert peak_bytes(500) <= 1.1 * peak_bytes(20)
