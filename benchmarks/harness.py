@@ -17,6 +17,8 @@ import torch
 PEERS = Path(__file__).resolve().parents[1] / ".peers"
 TOL = 1e-5  # Our default, which the peers are given too.
 PEER_BUDGET = 1000
+# On one thread, processor time equals the wall time of a quiet machine.
+clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 
 
 def load_peer(name):
@@ -46,9 +48,9 @@ def peer_config(solver, backward, batch_dims=1, budget=PEER_BUDGET):
 
 
 def seconds(function):
-    start = time.perf_counter()
+    start = clock()
     function()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def race(*functions, budget=1.5):
@@ -60,7 +62,9 @@ def race(*functions, budget=1.5):
 
 def relative_error(values, truth):
     """Over a list of tensors, as if they were one vector."""
-    value, exact = (torch.cat([part.detach().double().flatten() for part in parts]) for parts in (values, truth))
+    value, exact = (
+        torch.cat([part.detach().double().flatten() for part in parts]) for parts in (values, truth)
+    )
     return float((value - exact).norm() / exact.norm())
 
 
@@ -68,13 +72,13 @@ def fastest(settings, is_accurate):
     """The name of the fastest accurate setting, or None. `settings` maps names to functions."""
     times = {}
     for name, function in settings.items():
-        start = time.perf_counter()
+        start = clock()
         try:
             with warnings.catch_warnings(action="ignore"):
                 result = function()
         except RuntimeError:  # A peer's singular matrix, say: that setting does not converge.
             continue
-        elapsed = time.perf_counter() - start
+        elapsed = clock() - start
         if is_accurate(result):
             times[name] = elapsed
     close = [name for name in times if times[name] < 3 * min(times.values())]
@@ -85,7 +89,9 @@ def fastest(settings, is_accurate):
 
 def peak_megabytes(script, *args):
     """Run `script` in a new process, where it prints the growth of its peak resident memory."""
-    return float(subprocess.run([sys.executable, script, *map(str, args)], check=True, capture_output=True).stdout)
+    return float(
+        subprocess.run([sys.executable, script, *map(str, args)], check=True, capture_output=True).stdout
+    )
 
 
 def print_table(title, header, rows):

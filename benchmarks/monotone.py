@@ -10,9 +10,17 @@ import silva_networks as silva
 
 SETTINGS = [
     (splitting, step_size, solver, backward)
-    for splitting, step_sizes in {"forward_backward": (1.0, 0.5, 0.25, 0.1), "peaceman_rachford": (1.0, 0.5)}.items()
+    for splitting, step_sizes in {
+        "forward_backward": (1.0, 0.5, 0.25, 0.1),
+        "peaceman_rachford": (1.0, 0.5),
+    }.items()
     for step_size in step_sizes
-    for solver, backward in (("picard", "unrolled"), ("picard", "picard"), ("anderson", "anderson"), ("picard", "gmres"))
+    for solver, backward in (
+        ("picard", "unrolled"),
+        ("picard", "picard"),
+        ("anderson", "anderson"),
+        ("picard", "gmres"),
+    )
 ]
 
 
@@ -27,7 +35,9 @@ def measure(width):
 
         def step():
             output = model(x)
-            return output, torch.autograd.grad(F.cross_entropy(output, labels), [model.get_parameter(k) for k in weights])
+            return output, torch.autograd.grad(
+                F.cross_entropy(output, labels), [model.get_parameter(k) for k in weights]
+            )
 
         return step
 
@@ -35,7 +45,14 @@ def measure(width):
     ours, truth = stepper(model), stepper(copy.deepcopy(model).double(), x.double())()[1]
     settings = {
         f"{splitting} {step_size}, {solver} + {backward}": stepper(
-            peer(784, width, 10, splitting=splitting, step_size=step_size, config=peer_config(solver, backward, budget=150))
+            peer(
+                784,
+                width,
+                10,
+                splitting=splitting,
+                step_size=step_size,
+                config=peer_config(solver, backward, budget=150),
+            )
         )
         for splitting, step_size, solver, backward in SETTINGS
     }
@@ -56,7 +73,16 @@ def measure(width):
 
 def main():
     ratios, rows = zip(*map(measure, (128, 256, 512)), strict=True)
-    header = ["width", "its setting", "ours, ms", "its ms", "ratio", "our steps", "gradient error, ours / its", "outputs differ by"]
+    header = [
+        "width",
+        "its setting",
+        "ours, ms",
+        "its ms",
+        "ratio",
+        "our steps",
+        "gradient error, ours / its",
+        "outputs differ by",
+    ]
     print_table("Monotone training step, batch 128", header, rows)
     print_summary(ratios)
 

@@ -4,7 +4,17 @@ import copy
 import sys
 
 import torch
-from harness import PEER_BUDGET, TOL, fastest, load_peer, peer_config, print_summary, print_table, race, relative_error
+from harness import (
+    PEER_BUDGET,
+    TOL,
+    fastest,
+    load_peer,
+    peer_config,
+    print_summary,
+    print_table,
+    race,
+    relative_error,
+)
 from torch import nn
 from torch.nn import functional as F
 
@@ -17,7 +27,9 @@ class DenseMap(nn.Module):
     def __init__(self, width, radius, symmetric=False):
         super().__init__()
         q = torch.linalg.qr(torch.randn(width, width)).Q
-        self.weight = nn.Parameter(radius * (q * torch.linspace(0, 1, width) @ q.T if symmetric else q).contiguous())
+        self.weight = nn.Parameter(
+            radius * (q * torch.linspace(0, 1, width) @ q.T if symmetric else q).contiguous()
+        )
 
     def forward(self, z, x):
         return torch.tanh(z @ self.weight + x)
@@ -37,7 +49,11 @@ class ConvolutionMap(nn.Module):
 class AttentionMap(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.qkv, self.out, self.norm = nn.Linear(width, 3 * width), nn.Linear(width, width), nn.LayerNorm(width)
+        self.qkv, self.out, self.norm = (
+            nn.Linear(width, 3 * width),
+            nn.Linear(width, width),
+            nn.LayerNorm(width),
+        )
         self.mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
 
     def forward(self, z, x):
@@ -99,12 +115,18 @@ def torchdeq(forward, backward):
 
 def silva_networks(forward, backward):
     solve, config = load_peer("silva_networks").solve_equilibrium, peer_config(forward, backward)
-    return lambda f, x: solve(lambda z: f(z, x), torch.zeros_like(x), config, params=f.parameters(), tensors=(x,)).z
+    return lambda f, x: (
+        solve(lambda z: f(z, x), torch.zeros_like(x), config, params=f.parameters(), tensors=(x,)).z
+    )
 
 
 PEERS = {
     "TorchDEQ": (torchdeq, *[["fixed_point_iter", "anderson", "broyden"]] * 2),
-    "silva-networks": (silva_networks, ["picard", "anderson", "broyden"], ["picard", "anderson", "broyden", "gmres"]),
+    "silva-networks": (
+        silva_networks,
+        ["picard", "anderson", "broyden"],
+        ["picard", "anderson", "broyden", "gmres"],
+    ),
 }
 
 
@@ -130,7 +152,9 @@ def measure(name):
             solvers = {f: build(f, backwards[0]) for f in forwards}
             settings = {f: lambda solve=solve: solve(module, x) for f, solve in solvers.items()}
             forward = fastest(settings, lambda z: relative_error([z], [state]) < 1e-3)
-        pairs = [(forward, b) for b in backwards if forward] + [("picard", "unrolled")] * (build is silva_networks)
+        pairs = [(forward, b) for b in backwards if forward] + [("picard", "unrolled")] * (
+            build is silva_networks
+        )
         solvers = {" + ".join(pair): build(*pair) for pair in pairs}
         if best := fastest({k: lambda solve=solve: step(solve) for k, solve in solvers.items()}, is_accurate):
             entrants[peer] = (best, solvers[best])
@@ -139,9 +163,22 @@ def measure(name):
     rows = []
     for (library, (setting, solve)), seconds in zip(entrants.items(), times, strict=True):
         counted = Counted(module, len(x))
-        error = relative_error(step(solve, counted)[1], gradient)
+        with silva.SolveRecorder() as recorder:
+            error = relative_error(step(solve, counted)[1], gradient)
+        if library == "ours":  # Hooks miss the products that we take without autograd.
+            counted.products = recorder.backward.iterations + 2
         counts = f"{counted.forward_calls:.0f} + {counted.products:.0f}"
-        rows.append([name, library, setting, f"{1e3 * seconds:.2f}", f"{seconds / times[0]:.2f}×", counts, f"{error:.0e}"])
+        rows.append(
+            [
+                name,
+                library,
+                setting,
+                f"{1e3 * seconds:.2f}",
+                f"{seconds / times[0]:.2f}×",
+                counts,
+                f"{error:.0e}",
+            ]
+        )
     return rows, min(times[1:]) / times[0]
 
 

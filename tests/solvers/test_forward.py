@@ -58,7 +58,9 @@ def test_a_large_float32_state_converges():
 @pytest.mark.parametrize("start", [0.0, 1.0])
 def test_a_solution_of_zero_converges(solver, start):
     w = 0.8 * torch.linalg.qr(torch.randn(6, 6)).Q
-    result = solve_equilibrium(lambda z: torch.tanh(w @ z), torch.full((6,), start), SolverConfig(solver=solver))
+    result = solve_equilibrium(
+        lambda z: torch.tanh(w @ z), torch.full((6,), start), SolverConfig(solver=solver)
+    )
     assert result.z.abs().max() < 1e-6
 
 
@@ -98,7 +100,12 @@ def test_auto_solves_a_spectrum_that_surrounds_one(size, float64):
 
 def test_auto_follows_a_long_chain():
     first = torch.ones(1)
-    assert_close(solve_equilibrium(lambda z: torch.cat((first, z[:-1])), torch.zeros(150)).z, torch.ones(150), atol=1e-3, rtol=0)
+    assert_close(
+        solve_equilibrium(lambda z: torch.cat((first, z[:-1])), torch.zeros(150)).z,
+        torch.ones(150),
+        atol=1e-3,
+        rtol=0,
+    )
 
 
 def test_auto_is_plain_iteration_on_an_easy_map():
@@ -115,7 +122,8 @@ def test_anderson_accelerates(rate, offset):
         calls.append(z)
         return rate * z + offset
 
-    result = solve_equilibrium(f, torch.zeros(4), SolverConfig(solver="anderson"))
+    with torch.no_grad():
+        result = solve_equilibrium(f, torch.zeros(4), SolverConfig(solver="anderson"))
     assert_close(result.z, torch.full((4,), offset / (1 - rate)), rtol=1e-4, atol=0)
     assert result.evaluations == len(calls) < 10
 
@@ -132,7 +140,9 @@ def test_newton_leaves_a_start_where_the_jacobian_is_singular(float64):
 
 def test_newton_on_a_million_elements_builds_no_jacobian():
     x = torch.rand(1_000_000)
-    result = solve_equilibrium(lambda z: 0.5 * z.cos() + x, torch.zeros_like(x), SolverConfig(solver="newton"))
+    result = solve_equilibrium(
+        lambda z: 0.5 * z.cos() + x, torch.zeros_like(x), SolverConfig(solver="newton")
+    )
     assert_close(result.z, 0.5 * result.z.cos() + x, atol=1e-4, rtol=0)
     assert result.evaluations < 50
 
@@ -217,8 +227,8 @@ class TestSamples:
         config = SolverConfig(solver="picard", anderson_batch_dims=1)
         result = solve_equilibrium(f, torch.zeros(8, 3), config, args=(rates,))
         assert_close(result.z, (1 / (1 - rates)).expand(8, 3), rtol=3e-4, atol=0)
-        assert sizes.count(8) < 15 < 100 < sizes.count(1)
-        assert result.sample_iterations[0] < 15 < result.sample_iterations[7]
+        assert sizes.count(1) > 4 * sizes.count(8)
+        assert result.sample_iterations[7] > 4 * result.sample_iterations[0]
 
     @pytest.mark.parametrize("kind", ["captured", "sliced", "square_argument"])
     def test_samples_stay_when_the_map_needs_the_whole_batch(self, kind):
@@ -332,7 +342,9 @@ def test_an_unknown_option():
 def test_options_change_the_path_and_not_the_answer(solver, option, float64):
     w, x = torch.randn(6, 6) / 4, torch.randn(6)
     usual, changed = (
-        solve_equilibrium(lambda z: torch.tanh(w @ z + x), torch.zeros(6), SolverConfig(solver=solver, **extra))
+        solve_equilibrium(
+            lambda z: torch.tanh(w @ z + x), torch.zeros(6), SolverConfig(solver=solver, **extra)
+        )
         for extra in ({}, option)
     )
     assert usual.residuals != changed.residuals

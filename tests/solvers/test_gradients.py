@@ -173,7 +173,9 @@ def test_backward_options_and_record():
         result.z.backward()
     assert (result.backward.iterations, result.backward.converged) == (2, False)
     assert 9 < slope(0.9, backward_solver="picard", backward_tol=1e-2) < 9.9
-    assert 1.9 < slope(0.5, backward_solver="picard", backward_tol=0.05, backward_stop_mode="absolute") < 1.999
+    assert (
+        1.9 < slope(0.5, backward_solver="picard", backward_tol=0.05, backward_stop_mode="absolute") < 1.999
+    )
 
 
 def test_an_overflowed_gradient_passes_through_for_the_loss_scaler():

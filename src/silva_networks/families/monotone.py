@@ -12,14 +12,28 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..operators.layer import Activation, is_plain
-from ..operators.linear import Dense, FunctionMap, operator_norm
+from ..operators.linear import Dense, FunctionMap, definite_inverse
 from ..operators.splitting import SPLITTINGS, MonotoneOperator, monotone_problem
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
 from ..solvers.solve import solve
 from .outputs import EquilibriumOutput, Lazy
 
-_NORM_SAFETY = 1.1  # Power iteration approaches a norm from below.
+
+class _Monotone(torch.autograd.Function):
+    """B − Bᵀ − AᵀA + shift·I. Autograd would spend two matrix products on A's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, shift: float) -> Tensor:
+        ctx.save_for_backward(a)
+        # In the weights' own precision: autocast's rounding would cost the margin.
+        return _shifted_((b - b.T).addmm_(a.T, a, alpha=-1), shift)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        (a,) = ctx.saved_tensors
+        skew = grad - grad.T
+        return a @ skew.sub(grad, alpha=2), skew, None
 
 
 class SILVAMonotoneDenseOperator(nn.Module):
@@ -35,10 +49,8 @@ class SILVAMonotoneDenseOperator(nn.Module):
         self.skew_factor = nn.Parameter(scale * torch.randn(state_dim, state_dim))
 
     def matrix(self) -> Tensor:
-        """W, in the weights' own precision: rounding it under autocast would cost the margin."""
-        with torch.autocast(self.a_factor.device.type, enabled=False):
-            a, b = self.a_factor, self.skew_factor
-            return _shifted_(torch.addmm(b - b.T, a.T, a, alpha=-1), 1 - self.margin)
+        """W."""
+        return _Monotone.apply(self.a_factor, self.skew_factor, 1 - self.margin)
 
     def forward(self, state: Tensor) -> Tensor:
         check_shape("state", state, "...", self.state_dim)
@@ -65,7 +77,7 @@ def _at_least_float32(matrix: Tensor) -> Tensor:
 
 
 def _resolvent(matrix: Tensor, alpha: float) -> Tensor:
-    return torch.linalg.inv_ex(_shifted_(-alpha * _at_least_float32(matrix), 1 + alpha))[0].to(matrix.dtype)
+    return definite_inverse(_shifted_(-alpha * _at_least_float32(matrix), 1 + alpha)).to(matrix.dtype)
 
 
 def _certificate(matrix: Tensor) -> Tensor:
@@ -74,31 +86,22 @@ def _certificate(matrix: Tensor) -> Tensor:
 
 
 def _prepare_dense(matrix: Tensor, margin: float, rows: int) -> MonotoneOperator:
-    # I − W = mI + K, where K has a positive semidefinite symmetric part, so ‖I − W‖ ≤ m + ‖K‖.
-    rest = matrix.detach() if margin == 1 else _shifted_(matrix.detach().clone(), margin - 1)
-    spread = _NORM_SAFETY * operator_norm(rest.mv, rest.T.mv, rest[0])
+    def reflection(alpha: float) -> Dense:
+        return Dense(_shifted_(2 * _resolvent(matrix, alpha), -1))
+
     return MonotoneOperator(
-        Dense(matrix),
-        margin,
-        margin + spread,
-        lambda alpha: Dense(_shifted_(2 * _resolvent(matrix, alpha), -1)),
-        spread,
-        setup_steps=3 * len(matrix) / max(rows, 16),
+        Dense(matrix), margin, reflection, matrix.detach()[0], 2 * len(matrix) / max(rows, 16)
     )
 
 
 def _prepare_module(operator: Any, margin: float, injection: Tensor) -> MonotoneOperator:
     """Any module with `forward`, `resolvent` and a certificate."""
     transposable = torch.is_grad_enabled()
-    with torch.inference_mode(False):
-        like = torch.zeros_like(injection)
-        weight = FunctionMap(operator, like, transposable=True)
-        norm = operator_norm(lambda z: z - weight(z), lambda z: z - weight.T(z), like)
 
     def reflection(alpha: float) -> FunctionMap:
-        return FunctionMap(lambda u: 2 * operator.resolvent(u, alpha) - u, like, transposable)
+        return FunctionMap(lambda u: 2 * operator.resolvent(u, alpha) - u, injection, transposable)
 
-    return MonotoneOperator(weight, margin, max(_NORM_SAFETY * norm, margin), reflection)
+    return MonotoneOperator(FunctionMap(operator, injection, True), margin, reflection, injection)
 
 
 @dataclass

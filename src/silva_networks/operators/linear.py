@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..solvers.gradients import pullback
+from ..solvers.products import pullback
 
 
 class LinearMap(ABC):
@@ -57,7 +57,7 @@ class FunctionMap(LinearMap):
         self._function = self._transpose = function
         self._like = like
         if transposable:
-            with torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad():
                 point = torch.zeros_like(like, requires_grad=True)
                 self._transpose = pullback(function(point), point)
 
@@ -70,14 +70,39 @@ class FunctionMap(LinearMap):
         return FunctionMap(self._transpose, self._like, transposable=False)
 
 
+def _probe(like: Tensor) -> Tensor:
+    # A private generator: estimates repeat, and the user's random stream is left alone.
+    vector = torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like)
+    return vector / vector.norm()
+
+
+@torch.no_grad()
+def operator_gain(forward: Callable[[Tensor], Tensor], like: Tensor) -> float:
+    """The factor by which a map stretches a random tensor shaped `like`."""
+    return float(forward(_probe(like)).norm())
+
+
 @torch.no_grad()
 def operator_norm(
     forward: Callable[[Tensor], Tensor], transpose: Callable[[Tensor], Tensor], like: Tensor, steps: int = 12
 ) -> float:
     """The 2-norm of a map on tensors shaped `like`, from below, by power iteration."""
-    # A private generator: the estimate repeats, and the user's random stream is left alone.
-    vector = torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like)
-    tiny = torch.finfo(like.dtype).tiny
+    vector, tiny = _probe(like), torch.finfo(like.dtype).tiny
     for _ in range(steps):
         vector = transpose(forward(vector / vector.norm().clamp_min(tiny)))
     return float(vector.norm().sqrt())
+
+
+def definite_inverse(matrix: Tensor) -> Tensor:
+    """The inverse of a matrix whose symmetric part is positive definite. Such a matrix needs no
+    pivoting, so on a CPU it is inverted by halves, in matrix products, which is twice as fast."""
+    if len(matrix) <= 128 or not matrix.is_cpu:
+        return torch.linalg.inv_ex(matrix)[0]
+    (a, b), (c, d) = (rows.chunk(2, 1) for rows in matrix.chunk(2))
+    first = definite_inverse(a)
+    right, below = first @ b, c @ first
+    last = definite_inverse(torch.addmm(d, c, right, alpha=-1))
+    upper = torch.addmm(b, right, last, beta=0, alpha=-1)
+    lower = torch.addmm(c, last, below, beta=0, alpha=-1)
+    corner = torch.addmm(first, upper, below, alpha=-1)
+    return torch.cat((torch.cat((corner, upper), 1), torch.cat((lower, last), 1)))

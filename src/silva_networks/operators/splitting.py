@@ -10,47 +10,71 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from ..solvers.problem import Iteration, Map, Problem
 from .layer import RELU, Activation, known_activation, layer_problem
-from .linear import LinearMap
+from .linear import LinearMap, operator_gain, operator_norm
 
 SPLITTINGS = ("auto", "forward_backward", "peaceman_rachford")
 
 
-@dataclass(frozen=True)
+_NORM_SAFETY = 1.1  # Power iteration approaches a norm from below.
+
+
+@dataclass
 class MonotoneOperator:
-    """W, ready for one forward pass.
+    """W, ready for one forward pass. Write I − W = mI + K; K's symmetric part is semidefinite.
 
     Attributes:
-        margin: m > 0 with (I − W) + (I − W)ᵀ ⪰ 2mI.
-        norm: ‖I − W‖₂, or a little more.
+        margin: m > 0.
         reflection: For a step α, the map 2V − I.
-        spread: ‖W − (1 − m)I‖₂ likewise, if known. It allows a longer forward-backward step.
+        like: A tensor that W accepts, as small as it may be.
         setup_steps: The cost of building the reflection, in applications of W.
     """
 
     weight: LinearMap
     margin: float
-    norm: float
     reflection: Callable[[float], LinearMap]
-    spread: float = math.inf
+    like: Tensor
     setup_steps: float = 0.0
+
+    @cached_property
+    def typical(self) -> float:
+        """K's root mean square singular value, from one probe."""
+        return operator_gain(partial(self._rest, self.weight), self.like)
+
+    @cached_property
+    def spread(self) -> float:
+        """‖K‖₂, or a little more."""
+        forward, transpose = (partial(self._rest, weight) for weight in (self.weight, self.weight.T))
+        return _NORM_SAFETY * operator_norm(forward, transpose, self.like)
+
+    def _rest(self, weight: LinearMap, z: Tensor) -> Tensor:
+        return weight(z).add(z, alpha=self.margin - 1)
 
     def forward_backward(self) -> tuple[float, float]:
         """The step with the best proven contraction factor, and that factor."""
-        ratio = self.margin / max(self.norm, self.margin)
+        ratio = self.margin / (self.margin + self.spread)
         general = (ratio**2 / self.margin, math.sqrt(1 - ratio**2))
         return min(general, (1 / self.margin, self.spread / self.margin), key=lambda pair: pair[1])
+
+    def peaceman_rachford(self) -> tuple[float, float]:
+        """Every step converges, so this is one that is typically fast, and its typical factor."""
+        root = math.sqrt(1 + 2 * self.typical / self.margin)
+        return 1 / (self.margin * root), (root - 1) / (root + 1)
 
     def choose(self, splitting: str) -> str:
         if splitting != "auto":
             return splitting
-        steps = math.log(1e-4) / math.log(min(max(self.forward_backward()[1], 1e-4), 1 - 1e-12))
-        return "forward_backward" if steps < 10 + self.setup_steps / 2 else "peaceman_rachford"
+        # Forward-backward saves the set-up, which pays only if it contracts fast.
+        worthwhile = 1e-5 ** (1 / (10 + self.setup_steps / 2))
+        if self.typical < worthwhile * self.margin and self.forward_backward()[1] < worthwhile:
+            return "forward_backward"
+        return "peaceman_rachford"
 
 
 def monotone_problem(
@@ -66,12 +90,11 @@ def monotone_problem(
     weight = operator.weight
     problem = layer_problem(weight, prox, offset, z0, batch_dims)
     relu, reflecting = known_activation(prox) is RELU, splitting == "peaceman_rachford"
+    alpha, rate = operator.peaceman_rachford() if reflecting else (operator.forward_backward()[0], None)
     if step_size is not None:
-        alpha = step_size
-    elif not reflecting:
-        alpha = operator.forward_backward()[0]
-    else:  # A general prox is its own scaled prox only at α = 1.
-        alpha = 1 / math.sqrt(operator.margin * operator.norm) if relu else 1.0
+        alpha, rate = step_size, None
+    elif reflecting and not relu:  # Only at α = 1 is a general prox its own scaled prox.
+        alpha, rate = 1.0, None
     reflection: LinearMap | None = None
 
     def forward() -> Iteration:
@@ -81,14 +104,20 @@ def monotone_problem(
         if not relu:
             step = _relaxed(lambda s, b: weight.affine(prox(s), b), reflection, alpha)
             return Iteration(step, s, (offset,), lambda s, b: prox(s))
-        start = torch.lerp(problem.start, s, alpha)
+        start = alpha * s if z0 is None else torch.lerp(problem.start, s, alpha)
         if reflection is None:
             return Iteration(
                 lambda z, b: torch.lerp(z, weight.affine(z, b), alpha).relu_(), start.relu(), (offset,)
             )
         reflect = reflection.affine  # For ReLU, 2·prox(u) − u is |u|.
         constant = alpha * reflect(offset, offset)
-        return Iteration(lambda u, c: reflect(u.abs(), c), start, (constant,), lambda u, c: u.relu())
+        return Iteration(
+            lambda u, c: reflect(u.abs(), c),
+            start,
+            (constant,),
+            lambda u, c: u.relu(),
+            rate if z0 is None else None,
+        )
 
     def adjoint(backward: Problem, image: Tensor) -> Problem:
         if problem.adjoint is not None:
@@ -100,16 +129,18 @@ def monotone_problem(
             step = _relaxed(backward.map, transposed, alpha)
             return replace(backward, iteration=lambda: Iteration(step, g, backward.args))
         # Here u = αv + (1 − α)·prox′ v, and the reflection of u is ±u.
-        sign = 2 * image.sign() - 1
+        sign = image.sign().mul_(2).sub_(1)
         iteration = Iteration(
             lambda u, c, sign: transposed.affine(sign * u, c),
             alpha * g,
             (alpha * transposed.affine(g, g), sign),
-            lambda u, c, sign: u * ((1 + 1 / alpha) / 2 + (1 - 1 / alpha) / 2 * sign),
+            lambda u, c, sign: torch.addcmul(u * ((1 + 1 / alpha) / 2), u, sign, value=(1 - 1 / alpha) / 2),
+            rate,
         )
         return replace(backward, iteration=lambda: iteration, trusted=weight.trusted)
 
-    return replace(problem, iteration=forward, adjoint=adjoint, gain=operator.norm)
+    gain = operator.margin + 4 * operator.typical
+    return replace(problem, iteration=forward, adjoint=adjoint, gain=gain, cheap=weight.trusted or None)
 
 
 def _relaxed(update: Map, reflection: LinearMap | None, alpha: float) -> Map:

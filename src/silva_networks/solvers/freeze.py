@@ -14,6 +14,8 @@ from torch.utils import _pytree as pytree
 from .problem import Map, Problem
 from .state import Layout, State
 
+_LIGHT_MODULES, _LIGHT_WEIGHTS = 5, 1 << 17
+
 
 class Freezer:
     """Calls the map once and notes its side effects, so that later calls can start from the
@@ -23,6 +25,7 @@ class Freezer:
     Attributes:
         image: The map's value at the start.
         has_effects: Whether it drew random numbers or changed a buffer.
+        is_heavy: Whether its modules make it dear even on a small state.
     """
 
     def __init__(self, problem: Problem, layout: Layout) -> None:
@@ -41,6 +44,8 @@ class Freezer:
             if module._buffers[name] is not buffer or not buffer.equal(old)
         ]
         self.has_effects = bool(self._random or self._buffers)
+        weights = (p for m in self._seen for p in m._parameters.values() if p is not None)
+        self.is_heavy = len(self._seen) > _LIGHT_MODULES or sum(p.numel() for p in weights) > _LIGHT_WEIGHTS
 
     def wrap(self, function: Map) -> Map:
         if not self.has_effects and not self._overwrites:
@@ -66,11 +71,12 @@ class Freezer:
             return function(state, *args)
 
     def _note(self, module: nn.Module, _inputs: object = None) -> None:
-        if module.training and module not in self._seen and threading.get_ident() == self._thread:
-            self._seen.add(module)
-            for name, buffer in module._buffers.items():
-                if buffer is not None and buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):
-                    self._buffers.append((module, name, buffer, buffer.clone()))
+        if module in self._seen or threading.get_ident() != self._thread:
+            return
+        self._seen.add(module)
+        for name, buffer in module._buffers.items() if module.training else ():
+            if buffer is not None and buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):
+                self._buffers.append((module, name, buffer, buffer.clone()))
 
 
 def _generators(device: torch.device) -> list[tuple[Callable[[], Tensor], Callable[[Tensor], None]]]:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .inverse import Inverse, Product
+from .inverse import Inverse
+from .products import Chain, Evaluation, Product, pullback
 
 
 def attach_phantom(function: Product, z: Tensor, steps: int, tau: float) -> Tensor:
@@ -26,15 +27,19 @@ def attach_phantom(function: Product, z: Tensor, steps: int, tau: float) -> Tens
     return z + (moved - moved.detach())
 
 
-def attach_implicit(function: Product, z: Tensor, inverse: Inverse, order: int) -> Tensor:
-    """`z`, with derivatives that are exact to `order` if `inverse` is exact."""
-    point = z.detach().requires_grad_()
-    for count in range(1, order + 1):
-        image = function(point)
-        if count == 1 and not _reaches_other_leaf(image, point):
-            return z
-        point = _Correction.apply(point, image, inverse, order if count == order else 0)
-    return point
+def attach_implicit(
+    function: Product, z: Tensor, inverse: Inverse, order: int, known: Evaluation | None
+) -> Tensor:
+    """`z`, with derivatives that are exact to `order` if `inverse` is exact. `known` is a recorded
+    evaluation, which is used if it was at `z`."""
+    if known is None or not known.point.is_set_to(z):
+        known = Evaluation.of(function, z.detach().requires_grad_())
+    if not _reaches_other_leaf(known.image, known.point):
+        return z
+    for _ in range(order - 1):
+        known = Evaluation.of(function, _Correction.apply(known.point, known.image, inverse, 0, None))
+    chain = Chain.trace(known) if inverse.adjoint is None else None
+    return _Correction.apply(known.point, known.image, inverse, order, chain)
 
 
 def _reaches_other_leaf(output: Tensor, leaf: Tensor) -> bool:
@@ -50,38 +55,28 @@ def _reaches_other_leaf(output: Tensor, leaf: Tensor) -> bool:
     return output.is_leaf and output.requires_grad and output is not leaf
 
 
-def pullback(output: Tensor, point: Tensor, create_graph: bool = False) -> Product:
-    """v ↦ Jᵀv through a recorded evaluation."""
-
-    def product(v: Tensor) -> Tensor:
-        if not output.requires_grad:
-            return torch.zeros_like(point)
-        (grad,) = torch.autograd.grad(output, point, v, True, create_graph, allow_unused=True)
-        return torch.zeros_like(point) if grad is None else grad
-
-    return product
-
-
 class _Correction(Function):
     """point + M(image − point). `order` is nonzero for the last of the repetitions."""
 
     @staticmethod
-    def forward(ctx: Any, point: Tensor, image: Tensor, inverse: Inverse, order: int) -> Tensor:
+    def forward(
+        ctx: Any, point: Tensor, image: Tensor, inverse: Inverse, order: int, chain: Chain | None
+    ) -> Tensor:
         ctx.save_for_backward(point, image)
         ctx.set_materialize_grads(False)
-        ctx.inverse, ctx.order = inverse, order
+        ctx.inverse, ctx.order, ctx.chain = inverse, order, chain
         # The caller gets a copy, which it may change in place.
         return point.clone() if order else point.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         inverse, recording = ctx.inverse, torch.is_grad_enabled()
         inverse.higher_order |= recording
         # What reaches an earlier repetition is zero in value; only its derivatives matter.
         if grad is None or not (ctx.order or inverse.higher_order):
-            return None, None, None, None
+            return None, None, None, None, None
         point, image = ctx.saved_tensors
-        products = [pullback(image, point)]
+        products = [ctx.chain or pullback(image, point)]
         if not recording:
             v = inverse.apply(products[0], grad, image, transposed=True)
         else:
@@ -91,7 +86,7 @@ class _Correction(Function):
             v = _Solve.apply(grad, inverse, products, image.detach(), True)
             if ctx.order:
                 v = v + _OrderLimit.apply(image, ctx.order - 1)
-        return (grad - v if inverse.higher_order else None), v, None, None
+        return (grad - v if inverse.higher_order else None), v, None, None, None
 
 
 class _Solve(Function):

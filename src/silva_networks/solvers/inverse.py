@@ -12,13 +12,12 @@ from .config import SolverConfig
 from .loop import iterate
 from .methods import Broyden
 from .problem import Problem
+from .products import Chain, Product
 from .recorder import SolveRecorder
 from .result import SolveRecord, SolverResult, report_failure
 from .state import Layout, State
 from .stopping import Goal
 from .system import System
-
-Product = Callable[[Tensor], Tensor]
 
 _SHINE_TRUSTED_GROWTH = 1.8  # From Ramzi et al. (2022).
 
@@ -50,27 +49,38 @@ class Inverse:
         unit = (rhs / scale).nan_to_num_(0.0)
         if self.broyden is not None:
             return self._shine(self.broyden, product, unit, transposed) * scale
-        problem = self._problem(product, unit)
         if transposed and self.adjoint is not None:
-            problem = self.adjoint(problem, self.layout.unpack(image))
-        return self._solve(problem) * scale
+            return self._solve(self._restate(product, unit, image), self.layout) * scale
+        return self._solve(self._problem(product, unit), Layout(unit, 1)) * scale
 
     def _problem(self, product: Product, rhs: Tensor) -> Problem:
-        pack, unpack = self.layout.pack, self.layout.unpack
-        return Problem(
-            lambda v: unpack(product(pack(v)) + rhs),
-            unpack(rhs),
-            batch_dims=self.layout.batch_dims,
-            linear=lambda v: unpack(product(pack(v))),
-            trusted=True,
-            cheap=self.cheap,
-        )
+        """v = rhs + product(v), stated on packed rows."""
+        if isinstance(product, Chain):  # Its slopes are per-sample arguments, so rows can leave.
+            args = (rhs, *product.slopes)
+            return Problem(
+                product.affine, rhs, args, 1, linear=product.linear, trusted=True, cheap=self.cheap
+            )
+        return Problem(lambda v: product(v) + rhs, rhs, (), 1, linear=product, trusted=True, cheap=self.cheap)
 
-    def _solve(self, problem: Problem) -> Tensor:
+    def _restate(self, product: Product, rhs: Tensor, image: Tensor) -> Problem:
+        """The family's own statement of the backward problem, on states."""
+        assert self.adjoint is not None
+        pack, unpack = self.layout.pack, self.layout.unpack
+        plain = replace(
+            self._problem(product, rhs),
+            map=lambda v: unpack(product(pack(v)) + rhs),
+            linear=lambda v: unpack(product(pack(v))),
+            start=unpack(rhs),
+            args=(),
+            batch_dims=self.layout.batch_dims,
+        )
+        return self.adjoint(plain, unpack(image))
+
+    def _solve(self, problem: Problem, layout: Layout) -> Tensor:
         solver = self.config.backward_solver
         # GMRES is at its best on the exact product, which another iteration does not offer.
         iteration = problem.iteration() if problem.iteration and solver != "gmres" else None
-        outcome = iterate(System(problem, self.layout, iteration, True), solver, self.config, self.goal)
+        outcome = iterate(System(problem, layout, iteration, True), solver, self.config, self.goal)
         self.records[:] = [outcome.record]
         for recorder in self.recorders:
             recorder.backward.add(outcome.record)
@@ -96,6 +106,6 @@ class Inverse:
             guess = torch.where(suspect & ~fits, rhs, guess)
         if not self.config.shine_refine_steps:
             return guess
-        problem = replace(self._problem(product, rhs), start=self.layout.unpack(guess))
+        problem = replace(self._problem(product, rhs), start=guess)
         goal = replace(self.goal, budget=self.config.shine_refine_steps)
-        return iterate(System(problem, self.layout, None, False), "broyden", self.config, goal).z
+        return iterate(System(problem, Layout(rhs, 1), None, False), "broyden", self.config, goal).z

@@ -34,19 +34,21 @@ def iterate(
     keep_at: tuple[int, ...] = (),
 ) -> Outcome:
     """Solve `system`. `image` is its first step if known; states are kept at steps `keep_at`."""
-    x = best = system.start
+    x = system.start
     strategy = Strategy(solver, config, system, max(goal.tol or goal.default_tol, goal.floor))
     if x.numel() == 0:
         counts = np.zeros(len(x), dtype=np.int64)
-        record = SolveRecord(strategy.method.name, 0, 0, [0.0], [0], counts, counts, counts * 0.0)
+        record = SolveRecord(strategy.name, 0, 0, [0.0], [0], counts, counts, counts * 0.0)
         return Outcome(x, record, strategy.method, [x for _ in keep_at])
+    stops = sorted({*keep_at, goal.budget or np.inf})
+    step = strategy.head_start(stops[0])
+    x = best = system.repeat(x, step)
     fx = system.step(x) if image is None else image
     norms = residual_norms(*system.measure(x, fx))
     monitor = Monitor(norms, goal)
-    stops = sorted({*keep_at, goal.budget or np.inf})
     finished: Tensor | None = None  # The whole batch's answers, once some rows have left.
     kept: dict[int, Tensor] = {}
-    step = 0
+    verdict = "continue"
     while True:
         spent = step == goal.budget
         # A budget on plain iteration means "this many layers", so the last iterate is the answer.
@@ -59,7 +61,7 @@ def iterate(
         if spent:
             monitor.give_up(monitor.blown)
             break
-        verdict = strategy.review(monitor, step, x)
+        verdict = strategy.review(monitor, step)
         if verdict == "stop":
             monitor.give_up(monitor.open)
             _mark_singular(system, best, monitor)
@@ -70,7 +72,7 @@ def iterate(
         elif (vanishing := monitor.vanishing()) is not None and not torch.is_grad_enabled():
             x = x.masked_fill(_column(vanishing, x), 0)
             fx = system.step(x)
-            strategy.forget()
+            strategy.forget(step)
         if system.can_shrink and _worth_shrinking(monitor, x):
             staying = np.flatnonzero(monitor.open[monitor.rows])
             rows, answers = torch.as_tensor(staying, device=x.device), system.state(best)
@@ -79,7 +81,9 @@ def iterate(
                 x, fx, best = (value.index_select(0, rows) for value in (x, fx, best))
                 strategy.method.keep(rows)
                 monitor.rows = monitor.rows[staying]
-        steps = min(strategy.steps_to_check(monitor, step), next(s for s in stops if s > step) - step)
+        steps = min(strategy.steps_to_check(monitor, step, x), next(s for s in stops if s > step) - step)
+        if steps >= monitor.remaining:
+            system.expect_end(int(steps))
         x, fx, taken = strategy.method.advance(system, x, fx, int(steps))
         step += taken
         norms = residual_norms(*system.measure(x, fx))
@@ -87,8 +91,13 @@ def iterate(
     z = _merge(finished, system.state(best), monitor)
     if (lost := monitor.codes == NON_FINITE).any():
         z = z.masked_fill(_column(lost, z), torch.nan)
+    elif verdict == "stop" and not torch.is_grad_enabled() and (plain := system.plain(z)):
+        # A family's faster iteration must never cost the answer, so the map itself gets a turn.
+        outcome = iterate(plain, solver, config, goal)
+        outcome.states = [kept.get(at, outcome.z) for at in keep_at]
+        return outcome
     record = SolveRecord(
-        strategy.method.name,
+        strategy.name,
         step,
         system.evaluations,
         monitor.history,

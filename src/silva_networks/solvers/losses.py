@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .checks import check_counts, check_number
-from .gradients import pullback
 from .problem import Map
+from .products import pullback
 from .result import SolverResult
 from .state import Layout, State
 

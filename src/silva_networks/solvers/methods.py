@@ -31,8 +31,10 @@ class Method(ABC):
     def keep(self, rows: Tensor) -> None:
         """Cut what is remembered down to these samples."""
         for name, value in list(vars(self).items()):
-            if isinstance(value, Tensor) and value.ndim > 1:
+            if isinstance(value, Tensor):
                 setattr(self, name, value.index_select(0, rows))
+            elif isinstance(value, _Rows):
+                value.buffer = value.buffer.index_select(1, rows)
 
 
 class Picard(Method):
@@ -55,65 +57,83 @@ class Picard(Method):
         return x, fx, steps
 
 
-def _store(history: Tensor, slot: int, value: Tensor) -> Tensor:
-    if torch.is_grad_enabled():  # Unrolling needs the old contents.
-        history = history.clone()
-    history[:, slot] = value
-    return history
+class _Rows:
+    """The latest `capacity` vectors of each sample, in one buffer that is written in place."""
+
+    def __init__(self, capacity: int, like: Tensor) -> None:
+        self.buffer = like.new_empty(capacity, *like.shape)
+
+    def put(self, slot: int, value: Tensor, minus: Tensor | None = None) -> None:
+        if torch.is_grad_enabled():  # Unrolling needs the old contents.
+            self.buffer = self.buffer.clone()
+            self.buffer[slot] = value if minus is None else value - minus
+        elif minus is None:
+            self.buffer[slot] = value
+        else:
+            torch.sub(value, minus, out=self.buffer[slot])
+
+    def first(self, count: int) -> Tensor:
+        """Shaped (samples, count, size)."""
+        return self.buffer[:count].transpose(0, 1)
 
 
 class Anderson(Method):
-    """Anderson mixing on differences, with the Gram matrix updated one row a step.
-
-    With a `stride` it accelerates that many plain steps as one, which pays where the map costs
-    less than the mixing.
+    """Anderson mixing on differences. It remembers every step and mixes at every `period`-th,
+    which takes about as few evaluations as mixing at each and much less arithmetic. With no
+    period it takes plain steps, and `saving` tells what mixing would gain.
     """
 
     name = "anderson"
 
-    def __init__(self, mixing: float, history: int, ridge: float | None, stride: int = 1) -> None:
-        self.mixing, self.history, self.ridge, self.stride = mixing, history, ridge, stride
-        self.patience, self.reach = 40 * stride, 3 * stride
+    def __init__(self, damping: float, history: int, ridge: float | None, period: int | None) -> None:
+        self.damping, self.history, self.ridge, self.period = damping, history, ridge, period
         self._count = -1
 
+    @property
+    def reach(self) -> int:  # type: ignore[override]
+        return 4 if self.period in (1, None) else 16
+
     def advance(self, system: System, x: Tensor, fx: Tensor, steps: int) -> Advance:
-        if steps < self.stride:
-            return Picard(self.mixing).advance(system, x, fx, steps)
-        for _ in range(steps // self.stride):
-            x = self._mix(x, system.repeat(fx, self.stride - 1))
+        for left in reversed(range(steps)):
+            x = self._remember(x, fx)
+            if self.period and left % self.period == 0 and self._count:
+                weights, _ = self._fit()
+                x = torch.baddbmm(x[:, None], weights, self._moves.first(weights.shape[2]), alpha=-1)[:, 0]
             fx = system.step(x)
-        return x, fx, steps - steps % self.stride
+        return x, fx, steps
 
-    def _mix(self, x: Tensor, fx: Tensor) -> Tensor:
+    def saving(self) -> float:
+        """The factor by which mixing would have cut the latest residual, on average."""
+        weights, gram = self._fit()
+        explained = (weights[:, 0] * gram[:, 0, 1:]).sum(1) / gram[:, 0, 0]
+        return float((1 - explained).clamp_min(0).sqrt().nanmean())
+
+    def _remember(self, x: Tensor, fx: Tensor) -> Tensor:
         residual = fx - x
-        target = fx if self.mixing == 1 else torch.lerp(x, fx, self.mixing)
+        target = fx if self.damping == 1 else torch.lerp(x, fx, self.damping)
+        if self._count < 0:
+            self.history = min(self.history, x.shape[1])
+            self._changes, self._moves = _Rows(self.history + 1, x), _Rows(self.history, x)
+        else:
+            slot = self._count % self.history
+            self._changes.put(slot + 1, residual, self._residual)
+            self._moves.put(slot, target, self._target)
         self._count += 1
-        if self._count == 0:
-            self._allocate(x)
-            self._residual, self._target = residual, target
-            return target
-        slot = (self._count - 1) % self.history
-        change = residual - self._residual
-        self._changes = _store(self._changes, slot, change)
-        self._moves = _store(self._moves, slot, target - self._target)
         self._residual, self._target = residual, target
-        products = torch.bmm(torch.stack((change, residual), 1), self._changes.mT)
-        self._gram = _store(_store(self._gram, slot, products[:, 0]).mT, slot, products[:, 0])
-        # Slots not yet filled hold zeros; the tiny diagonal gives them zero weight.
-        matrix = torch.addcmul(self._tiny[0], self._gram, self._inflation[0])
-        weights = torch.linalg.solve_ex(matrix, products[:, 1])[0].nan_to_num(0.0, 0.0, 0.0)
-        return torch.baddbmm(target[:, None], weights[:, None], self._moves, alpha=-1)[:, 0]
+        return target
 
-    def _allocate(self, x: Tensor) -> None:
-        count, size = x.shape
-        self.history = min(self.history, size)
-        finfo = torch.finfo(x.dtype)
-        self._changes = x.new_zeros(count, self.history, size)
-        self._moves = torch.zeros_like(self._changes)
-        self._gram = x.new_zeros(count, self.history, self.history)
-        identity = torch.eye(self.history, dtype=x.dtype, device=x.device)
-        ridge = 16 * finfo.eps if self.ridge is None else self.ridge
-        self._tiny, self._inflation = (finfo.tiny * identity,), (1 + ridge * identity,)
+    def _fit(self) -> tuple[Tensor, Tensor]:
+        """The mix of past changes nearest to the residual, and the Gram matrix of them all."""
+        self._changes.put(0, self._residual)
+        rows = self._changes.first(min(self._count, self.history) + 1)
+        gram = torch.bmm(rows, rows.mT)
+        finfo = torch.finfo(gram.dtype)
+        matrix = gram[:, 1:, 1:].clone()
+        matrix.diagonal(0, 1, 2).mul_(1 + (16 * finfo.eps if self.ridge is None else self.ridge)).add_(
+            finfo.tiny
+        )
+        weights = torch.linalg.solve_ex(matrix, gram[:, 0, 1:])[0].nan_to_num(0.0, 0.0, 0.0)
+        return weights.reshape(-1).view(len(gram), 1, -1), gram  # Plain strides keep bmm batched.
 
 
 class Broyden(Method):
@@ -124,19 +144,17 @@ class Broyden(Method):
     def __init__(self, alpha: float, history: int) -> None:
         self.alpha, self.history = alpha, history
         self._count = 0
-        self._left = self._right = torch.empty(0)
 
     def inverse(self, rows: Tensor, transposed: bool = False) -> Tensor:
         if self._count == 0:
             return rows
-        u, v = self._left[:, : self._count], self._right[:, : self._count]
+        u, v = self._left.first(self._count), self._right.first(self._count)
         u, v = (v, u) if transposed else (u, v)
         return torch.baddbmm(rows[:, None], torch.bmm(rows[:, None], v.mT), u)[:, 0]
 
     def advance(self, system: System, x: Tensor, fx: Tensor, steps: int) -> Advance:
         if self._count == 0:
-            self._left = x.new_empty(len(x), self.history, x.shape[1])
-            self._right = torch.empty_like(self._left)
+            self._left, self._right = _Rows(self.history, x), _Rows(self.history, x)
         residual = fx - x
         for _ in range(steps):
             move = self.alpha * self.inverse(residual)
@@ -149,16 +167,18 @@ class Broyden(Method):
     def _update(self, move: Tensor, fall: Tensor, x: Tensor) -> None:
         if self._count == self.history:  # Later terms correct earlier ones, so all go together.
             self._count = 0
-        predicted = self.inverse(fall)
+        # The update does not depend on the move's scale, which could overflow when squared.
+        finfo = torch.finfo(x.dtype)
+        scale = move.detach().abs().amax(1, keepdim=True).clamp_min(finfo.tiny)
+        move, predicted = move / scale, self.inverse(fall / scale)
         overlap = (move * predicted).sum(1, keepdim=True)
-        eps = torch.finfo(x.dtype).eps
-        length = move.norm(dim=1, keepdim=True)
         # A move at rounding level, or a vanishing denominator, says nothing about the Jacobian.
-        usable = (overlap.abs() > eps * length**2) & (length > 4 * eps * x.norm(dim=1, keepdim=True))
-        left = torch.where(usable, (move - predicted) / torch.where(usable, overlap, 1), 0)
+        usable = (overlap.abs() > finfo.eps) & (scale > 2 * finfo.eps * x.abs().amax(1, keepdim=True))
         right = self.inverse(move, transposed=True)
-        self._left = _store(self._left, self._count, left)
-        self._right = _store(self._right, self._count, right)
+        self._left.put(
+            self._count, torch.where(usable, (move - predicted) / torch.where(usable, overlap, 1), 0)
+        )
+        self._right.put(self._count, right)
         self._count += 1
 
 

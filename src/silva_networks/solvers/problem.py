@@ -16,13 +16,15 @@ class Iteration:
     """Another iteration, `u <- step(u, *args)`, whose limit gives the problem's solution.
 
     `u` is shaped like the state. `leave(u, *args)` is the state that it stands for; without
-    `leave` it is the state. Convergence is still judged on the problem's own map.
+    `leave` it is the state. Convergence is still judged on the problem's own map. `rate` is the
+    factor by which a step is expected to cut the error, and saves the first checks.
     """
 
     step: Map
     start: State
     args: tuple[Any, ...] = ()
     leave: Map | None = None
+    rate: float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ class Problem:
         linear: `linear(z, *args)` is the map without its constant term, if the map is affine.
         trusted: The map is the library's own: not random, without side effects, and with every
             per-sample tensor in `args`. It is then not inspected.
-        cheap: Whether the map costs no more than a few passes over the state. By default only
-            small states count as cheap.
+        cheap: Whether the map costs only a few passes over the state, so that acceleration seldom
+            pays. If this is not known, the map of a small state is taken to be cheap.
         gain: How much the map magnifies rounding errors, which raises the rounding floor.
     """
 

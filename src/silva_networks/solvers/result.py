@@ -18,8 +18,7 @@ _REMEDIES = {
     MAX_ITER: "the budget ran out; raise it, or set it to None to solve to tolerance",
     STALLED: "the residual stopped falling; the map may have no fixed point, so shrink or "
     "normalise its weights or add Jacobian regularisation, or else loosen tol or use float64",
-    DIVERGED: "the iterates grew without bound; use solver='auto', or shrink or normalise the "
-    "map's weights",
+    DIVERGED: "the iterates grew without bound; use solver='auto', or shrink or normalise the map's weights",
     NON_FINITE: "the map returned NaN or infinity; check the inputs and weights, and start "
     "inside the map's domain",
     SINGULAR: "the map's Jacobian has an eigenvalue at or very near 1, so no isolated solution "

@@ -70,9 +70,10 @@ def _solve(problem: Problem, config: SolverConfig) -> SolverResult:
         if autocast:
             problem = replace(problem, map=_under_autocast(problem.map, layout, autocast))
         system, image = _prepare(problem, layout, config, unrolled)
-        problem, layout = system.problem, system.layout
+        layout = system.layout
         eps = torch.finfo(autocast).eps if autocast and layout.eps > 1e-10 else layout.eps
         goal = Goal(config.tol, config.stop_mode == "relative", config.max_iter, eps, problem.gain)
+        system.records_end = differentiate and config.backward_mode in ("implicit", "neumann")
         solver = config.solver
         if solver == "auto":
             solver = _AUTO_FOR_MODE.get(config.backward_mode, solver)
@@ -84,7 +85,7 @@ def _solve(problem: Problem, config: SolverConfig) -> SolverResult:
     report_failure(result, "forward", config.on_failure)
     z, states = outcome.z, outcome.states
     if differentiate and not unrolled:
-        z, states = _attach(problem, layout, config, goal, outcome, result)
+        z, states = _attach(system, config, goal, outcome, result)
     # A solve that takes no step must still not hand back the caller's own z0.
     result.z = layout.unpack(z.clone() if z is system.start else z)
     result.states = [layout.unpack(state) for state in states]
@@ -115,7 +116,9 @@ def _prepare(
     if iteration:
         leave = iteration.leave and freezer.wrap(iteration.leave)
         iteration = replace(iteration, step=freezer.wrap(iteration.step), leave=leave)
-    problem = replace(problem, map=freezer.wrap(problem.map))
+    problem = replace(
+        problem, map=freezer.wrap(problem.map), cheap=False if freezer.is_heavy else problem.cheap
+    )
     system = System(problem, layout, iteration, can_shrink and not freezer.has_effects)
     if iteration:
         return system, None
@@ -124,13 +127,14 @@ def _prepare(
 
 
 def _attach(
-    problem: Problem,
-    layout: Layout,
+    system: System,
     config: SolverConfig,
     goal: Goal,
     outcome: Outcome,
     result: SolverResult,
 ) -> tuple[Tensor, list[Tensor]]:
+    problem, layout = system.problem, system.layout
+
     def function(z: Tensor) -> Tensor:
         return layout.pack(problem.map(layout.unpack(z), *problem.args))
 
@@ -151,7 +155,7 @@ def _attach(
         result._backward,
     )
     order = config.derivative_order if mode == "implicit" else 1
-    return attach_implicit(function, outcome.z, inverse, order), states
+    return attach_implicit(function, outcome.z, inverse, order, system.recorded), states
 
 
 def _under_autocast(function: Map, layout: Layout, dtype: torch.dtype) -> Map:

@@ -46,9 +46,7 @@ class Layout:
         self.size = sum(self._sizes)
         self.dtype = torch.float64 if torch.float64 in self._dtypes else torch.float32
         self.eps = max(torch.finfo(dtype).eps for dtype in self._dtypes)
-        self.is_matrix = (
-            self._tree is None and (batch_dims, state.ndim, state.dtype) == (1, 2, self.dtype)
-        )
+        self.is_matrix = self._tree is None and (batch_dims, state.ndim, state.dtype) == (1, 2, self.dtype)
 
     def parts(self, state: State) -> list[Tensor]:
         return [state] if self._tree is None else self._tree.flatten_up_to(state)

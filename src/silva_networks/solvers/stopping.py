@@ -128,7 +128,7 @@ class Monitor:
         self.open &= ~met
         self.history.append(float(self.residuals.max() if latest else residual.max()))
         self.checked_at.append(step)
-        if step and self.open.any():
+        if len(self.checked_at) > 1 and self.open.any():
             self._follow(level, excess, step)
         return better[self.rows]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 from torch import Tensor
 
@@ -11,16 +12,20 @@ from .methods import Anderson, Broyden, Gmres, Method, Newton, Picard
 from .stopping import Monitor
 from .system import System
 
-_ANDERSON_HISTORY, _BROYDEN_HISTORY = 6, 16
+Verdict = Literal["continue", "restart", "stop"]
+
 _FIRST_CHECK = 4
-# Plain steps still to go beyond which acceleration repays its own cost.
-_WORTH_ACCELERATING = {"cheap": 48, "dear": 10}
-_STRIDE = 3
+_LONG_WAY = 40  # Plain steps still to go beyond which acceleration repays its cost on any map.
+_WORTHWHILE_SAVING = 0.7
+_BROYDEN_HISTORY = 16
+# History and period: in full, for a slowly contracting map, and for the opening on a dear one.
+_ANDERSON = {"anderson": (9, 1), "periodic": (9, 3), "trial": (_FIRST_CHECK, None)}
 
 
 class Strategy:
-    """`auto` iterates plainly while that is quick, accelerates when it is not, and on a stall
-    goes round a ladder of sturdier methods until a whole round brings no progress.
+    """`auto` opens with plain steps and keeps to them while that is quick. On a dear map it
+    remembers them, and mixes if that would have helped. On a slow map it accelerates, and on a
+    stall it goes round a ladder of sturdier methods until a whole round brings no progress.
 
     Choices rest on sizes and residuals and never on timings, so results repeat bit for bit.
     """
@@ -31,24 +36,44 @@ class Strategy:
         exact = "gmres" if system.is_linear else "newton"
         self._ladder = ["anderson", exact, "picard", "damped"] if self._opening else [solver]
         self._rung = -1 if self._opening else 0
-        self._since = self._fruitless = 0
-        self._name = "picard" if self._opening else solver
-        self.method = self._build(self._name)
+        self._fruitless = self._head_start = 0
+        if self._opening:
+            solver = "picard" if system.problem.cheap or system.is_small(system.start) else "trial"
+        self._switch(solver, 0)
 
-    def steps_to_check(self, monitor: Monitor, step: int) -> int:
+    @property
+    def name(self) -> str:
+        return "picard" if self._on_trial() else self.method.name
+
+    def head_start(self, limit: float) -> int:
+        """Plain steps to take before the first check, where their rate is known beforehand."""
+        rate = self._system.rate
+        if rate and self._name == "picard" and self._config.alpha == 1:
+            steps = math.log(min(self._tol, 0.5)) / math.log(min(rate, 0.99))
+            steps = steps + 1 if self._system.is_small(self._system.start) else 0.9 * steps
+            self._since = self._head_start = int(min(math.ceil(steps), _LONG_WAY // 2, limit))
+        return self._head_start
+
+    def steps_to_check(self, monitor: Monitor, step: int, x: Tensor) -> int:
         """Checks are not free, so go straight to the step at which convergence is expected."""
         if isinstance(self.method, Gmres):
             return self.method.reach
         if step == self._since:
-            return min(_FIRST_CHECK, self.method.reach)
-        # Early rates mislead, so never more than triple the steps that this method has taken.
-        limit = min(self.method.reach, max(_FIRST_CHECK, 2 * (step - self._since)))
-        return max(1, math.ceil(min(monitor.remaining, limit)))
+            return min(2 if step == self._head_start > 0 else _FIRST_CHECK, self.method.reach)
+        small = self._system.is_small(x)  # Then it is better to overshoot than to check twice.
+        expected = 1.25 * monitor.remaining + 1 if small else 0.8 * monitor.remaining
+        # Early rates mislead, so the stride grows only with the steps that this method has taken.
+        limit = min(self.method.reach, max(_FIRST_CHECK, (5 if small else 3) * (step - self._since)))
+        return max(1, math.ceil(min(expected, limit)))
 
-    def review(self, monitor: Monitor, step: int, x: Tensor) -> str:
-        """After a check: `continue`, `restart` from the best iterates, or `stop`."""
+    def review(self, monitor: Monitor, step: int) -> Verdict:
+        """After a check: go on, go back to the best iterates with another method, or give up."""
         if self._opening:
-            return self._review_opening(monitor, step, x) if step else "continue"
+            return (
+                self._review_opening(monitor, step)
+                if step >= max(_FIRST_CHECK, self._head_start + 1)
+                else "continue"
+            )
         blown = not (monitor.open & ~monitor.blown).any()
         alone = len(self._ladder) == 1
         budgeted = monitor.goal.budget is not None  # The user's budget is theirs to spend.
@@ -60,46 +85,51 @@ class Strategy:
         self._fruitless = 0 if fruitful else self._fruitless + 1
         if self._fruitless >= len(self._ladder) and (blown or not budgeted):
             return "stop"
-        self._climb(step)
+        return self._climb(step)
+
+    def forget(self, step: int) -> None:
+        """The iterates were moved, so what the method remembers no longer holds."""
+        self._switch(self._name, step)
+
+    def _review_opening(self, monitor: Monitor, step: int) -> Verdict:
+        quick = monitor.remaining <= _LONG_WAY and step - monitor.progress_at < _LONG_WAY
+        if self._on_trial() and step > self._since:
+            assert isinstance(self.method, Anderson)
+            if quick and self.method.saving() < _WORTHWHILE_SAVING:
+                self.method.period = _FIRST_CHECK
+            else:
+                self._switch("picard", self._since)
+        contracting = monitor.remaining < math.inf
+        # Residuals often rise for a few steps before they fall.
+        if quick or (step == _FIRST_CHECK and not contracting and not monitor.blown.any()):
+            return "continue"
+        self._opening = False
+        if not contracting:
+            return self._climb(step)
+        self._switch("periodic", step)
+        return "continue"
+
+    def _on_trial(self) -> bool:
+        return isinstance(self.method, Anderson) and self.method.period is None
+
+    def _climb(self, step: int) -> Verdict:
+        self._rung = (self._rung + 1) % len(self._ladder)
+        self._switch(self._ladder[self._rung], step)
         return "restart"
 
-    def forget(self) -> None:
-        """The iterates were moved, so what the method remembers no longer holds."""
-        self.method = self._build(self._name)
-
-    def _review_opening(self, monitor: Monitor, step: int, x: Tensor) -> str:
-        cheap = self._system.is_cheap(x)
-        contracting = monitor.remaining < math.inf
-        if monitor.remaining <= _WORTH_ACCELERATING["cheap" if cheap else "dear"]:
-            if step - monitor.progress_at < self.method.patience:
-                return "continue"
-        elif not contracting and step <= _FIRST_CHECK and not monitor.blown.any():
-            return "continue"  # Residuals often rise for a few steps before they fall.
-        self._opening = False
-        if contracting and cheap and self._config.alpha * self._config.beta == 1:
-            self._name, self._since = "strided", step
-            self.forget()
-        else:
-            self._climb(step)
-        return "continue" if contracting else "restart"
-
-    def _climb(self, step: int) -> None:
-        self._rung = (self._rung + 1) % len(self._ladder)
-        self._name, self._since = self._ladder[self._rung], step
-        self.forget()
+    def _switch(self, name: str, step: int) -> None:
+        self._name, self._since = name, step
+        self.method = self._build(name)
 
     def _build(self, name: str) -> Method:
         config = self._config
-        match name:
-            case "picard" | "damped":
-                return Picard(config.alpha * (0.25 if name == "damped" else 1))
-            case "anderson" | "strided":
-                history = config.history or _ANDERSON_HISTORY
-                stride = _STRIDE if name == "strided" else 1
-                return Anderson(config.alpha * config.beta, history, config.ridge, stride)
-            case "broyden":
-                return Broyden(config.alpha, config.history or _BROYDEN_HISTORY)
-            case "newton":
-                return Newton(config.alpha)
-            case _:
-                return Gmres(self._tol)
+        if name in _ANDERSON:
+            history, period = _ANDERSON[name]
+            return Anderson(config.alpha * config.beta, config.history or history, config.ridge, period)
+        if name == "broyden":
+            return Broyden(config.alpha, config.history or _BROYDEN_HISTORY)
+        if name == "newton":
+            return Newton(config.alpha)
+        if name == "gmres":
+            return Gmres(self._tol)
+        return Picard(config.alpha / 4 if name == "damped" else config.alpha)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .problem import Iteration, Map, Problem
+from .products import Evaluation
 from .state import Layout
 
 # Below this many elements, an operation's call overhead outweighs its arithmetic.
@@ -20,19 +22,34 @@ class System:
         self, problem: Problem, layout: Layout, iteration: Iteration | None, can_shrink: bool
     ) -> None:
         self.problem, self.layout = problem, layout
-        self.evaluations = 0
+        self.evaluations = self._record_at = 0
+        self.records_end = False
+        self.recorded: Evaluation | None = None
         self._iteration = iteration
         driver = iteration or Iteration(problem.map, problem.start, problem.args)
         self._step, self._step_args, self._map_args = driver.step, driver.args, problem.args
+        self.rate = driver.rate
         self.start = layout.pack(driver.start)
         self.is_linear = problem.linear is not None and iteration is None
         self.can_shrink = can_shrink and layout.batch_dims == 1 and bool(problem.args)
 
-    def is_cheap(self, x: Tensor) -> bool:
-        return x.numel() < _SMALL_STATE or bool(self.problem.cheap)
+    def is_small(self, x: Tensor) -> bool:
+        """Whether a step costs less than a convergence check."""
+        return x.numel() < _SMALL_STATE and self.problem.cheap is not False
+
+    def expect_end(self, evaluations: int) -> None:
+        """The gradient needs an evaluation at the solution, and the solve's last can serve."""
+        if self.records_end and self._iteration is None:
+            self._record_at = self.evaluations + evaluations
 
     def step(self, x: Tensor) -> Tensor:
-        return self._call(self._step, x, self._step_args)
+        if self.evaluations + 1 != self._record_at or len(x) != self.layout.samples:
+            return self._call(self._step, x, self._step_args)
+        self.recorded = None
+        with torch.enable_grad():
+            point = x.detach().requires_grad_()
+            self.recorded = Evaluation.of(lambda z: self._call(self._step, z, self._step_args), point)
+        return self.recorded.image.detach()
 
     def repeat(self, x: Tensor, times: int) -> Tensor:
         """`times` steps, without packing the states in between."""
@@ -60,6 +77,14 @@ class System:
             return x, fx
         z = self.state(x)
         return z, self._call(self.problem.map, z, self._map_args)
+
+    def plain(self, z: Tensor) -> System | None:
+        """The problem from `z` on without its other iteration, if it has one."""
+        if self._iteration is None:
+            return None
+        system = System(replace(self.problem, start=self.layout.unpack(z)), self.layout, None, False)
+        system.evaluations = self.evaluations
+        return system
 
     def shrink(self, rows: Tensor, x: Tensor, fx: Tensor) -> bool:
         """Keep only `rows` of the batch, unless the map turns out to need the others."""

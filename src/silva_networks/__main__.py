@@ -1,0 +1,24 @@
+"""The `silva` command's entry, which also works where the `train` extra is missing."""
+
+from __future__ import annotations
+
+import sys
+from importlib.util import find_spec
+
+_TRAIN_EXTRA = ("typer", "rich", "lightning", "safetensors", "sklearn")
+
+
+def main() -> None:
+    if missing := [name for name in _TRAIN_EXTRA if find_spec(name) is None]:
+        sys.exit(
+            f"The silva command needs the 'train' extra (missing: {', '.join(missing)}). Install it with:\n"
+            '  pip install "silva-equilibria[train]"\n'
+            'or, in a checkout:\n  pip install ".[train]"'
+        )
+    from .cli import app
+
+    app(prog_name="silva")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,184 @@
+"""What every family in the registry promises."""
+
+import copy
+import pickle
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import silva_networks as silva
+from silva_networks.families.registry import find_family
+from silva_networks.solvers import solve as engine
+
+FILES = sorted((Path(__file__).parents[1] / "cases").glob("*.py"))
+CASES = [case for path in FILES for case in runpy.run_path(str(path))["CASES"]]
+
+
+@pytest.fixture(params=CASES, ids=str)
+def case(request):
+    return request.param
+
+
+def build(case, perturb=0.05, **arguments):
+    model = silva.silva_equilibrium_model(case.family, **{**case.arguments(), **arguments})
+    with torch.no_grad():  # A zero initialisation would hide errors.
+        for parameter in model.parameters():
+            parameter.add_(perturb * torch.randn_like(parameter))
+    return model
+
+
+class Trial:
+    """A case's inputs, and a fixed random weighting of its output."""
+
+    def __init__(self, case):
+        self.case, self.inputs, self.keywords = case, case.inputs(), case.keywords()
+        self.weights = None
+
+    def __call__(self, model):
+        return self.case.call(model, *self.inputs, **self.keywords)
+
+    def loss(self, model):
+        output = self(model)
+        if self.weights is None:
+            self.weights = torch.randn_like(output)
+        return (output * self.weights).sum()
+
+    def leaves(self, model):
+        given = [*self.inputs, *self.keywords.values()]
+        floats = [v.requires_grad_() for v in given if isinstance(v, torch.Tensor) and v.is_floating_point()]
+        return [*floats, *(parameter for parameter in model.parameters() if parameter.requires_grad)]
+
+    def gradients(self, model, **options):
+        return torch.autograd.grad(self.loss(model), self.leaves(model), materialize_grads=True, **options)
+
+    def with_gradients(self, model):
+        self.leaves(model)
+        return self(model), self.gradients(model)
+
+
+def central_difference(function, leaf, direction, step=1e-5):
+    original, values = leaf.detach().clone(), []
+    for sign in (1, -1, 0):
+        leaf.data.copy_(original + sign * step * direction)
+        values.append(function() if sign else None)
+    return (values[0] - values[1]) / (2 * step)
+
+
+def test_every_family_has_a_case():
+    assert {find_family(case.family).key for case in CASES} == set(silva.available_silva_families())
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_converges_as_constructed(case, training):
+    with silva.SolveRecorder() as health:
+        output, gradients = Trial(case).with_gradients(build(case, perturb=0).train(training))
+    assert all(value.isfinite().all() for value in (output, *gradients))
+    assert health.forward.solves > 0
+    assert health.forward.failed == health.backward.failed == 0
+
+
+def test_gradients_match_finite_differences(case, float64):
+    model, trial = build(case), Trial(case)
+    for leaf, gradient in zip(trial.leaves(model), trial.gradients(model), strict=True):
+        direction = torch.randn_like(leaf)
+        expected = central_difference(lambda: trial.loss(model).detach(), leaf, direction)
+        assert_close((gradient * direction).sum(), expected, rtol=2e-4, atol=1e-4)
+
+
+def test_second_derivatives_match_finite_differences(case, float64):
+    model, trial = build(case), Trial(case)
+    leaves = trial.leaves(model)
+    probes = [torch.randn_like(leaf) for leaf in leaves]
+
+    def slope(**options):
+        return sum(
+            (g * probe).sum() for g, probe in zip(trial.gradients(model, **options), probes, strict=True)
+        )
+
+    seconds = torch.autograd.grad(slope(create_graph=True), leaves, materialize_grads=True)
+    for leaf, second in zip(leaves, seconds, strict=True):
+        direction = torch.randn_like(leaf)
+        assert_close(
+            (second * direction).sum(), central_difference(slope, leaf, direction), rtol=1e-3, atol=1e-3
+        )
+
+
+def test_fast_paths_agree_with_the_plain_map(case, float64, monkeypatch):
+    model, trial = build(case), Trial(case)
+    fast = trial.with_gradients(model)
+    solve = engine._solve
+
+    def plain(problem, config):
+        bare = engine.Problem(problem.map, problem.start, problem.args, problem.batch_dims)
+        return solve(bare, replace(config, solver="auto"))
+
+    monkeypatch.setattr(engine, "_solve", plain)
+    monkeypatch.setattr("silva_networks.solvers.products.Chain.trace", lambda evaluation: None)
+    assert_close(fast, trial.with_gradients(model), rtol=1e-6, atol=1e-7)
+
+
+def test_a_sample_does_not_depend_on_its_batch_mates(case, float64):
+    if case.sample is None:
+        pytest.skip("rows are coupled")
+    model, trial = build(case), Trial(case)
+    for index, row in enumerate(trial(model)):
+        alone = case.call(model, *case.sample(trial.inputs, index), **trial.keywords)
+        assert_close(alone[0], row, rtol=1e-7, atol=1e-8)
+
+
+def test_after_aggressive_training_it_converges_or_says_so(case):
+    model, trial = build(case), Trial(case)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+    target = 5 * torch.randn_like(trial(model))
+    with silva.SolveRecorder() as health:
+        try:
+            for _ in range(100):
+                optimizer.zero_grad()
+                (trial(model) - target).square().mean().backward()
+                optimizer.step()
+        except silva.ConvergenceError:
+            if case.certified:
+                raise
+            return
+    assert health.forward.failed == health.backward.failed == 0
+    assert trial(model).isfinite().all()
+
+
+def test_survives_copying(case):
+    model, trial, fresh = build(case), Trial(case), build(case)
+    expected, _ = trial.with_gradients(model)
+    fresh.load_state_dict(model.state_dict())
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), fresh):
+        assert_close(trial(other), expected)
+
+
+def test_runs_without_autograd(case):
+    model, trial = build(case).eval(), Trial(case)
+    with torch.inference_mode():
+        output = trial(model)
+    assert_close(output, trial(model), rtol=1e-3, atol=1e-4)
+
+
+def test_replaced_parts_are_honoured(case, float64):
+    """A replacement is the module that runs: scaling its output by a hook shows in the result."""
+    for name in case.parts:
+        attribute, donor, trial = case.attributes.get(name, name), build(case), Trial(case)
+        part = copy.deepcopy(getattr(donor, attribute))
+        model = build(case, **{name: part})
+        assert getattr(model, attribute) is part
+        model.load_state_dict(donor.state_dict())
+        assert_close(trial(model), trial(donor))
+        part.register_forward_hook(lambda _module, _inputs, output: 0.9 * output)
+        assert not torch.allclose(trial(model), trial(donor), rtol=1e-6, atol=1e-8), name
+
+
+def test_wrong_shapes_get_a_clear_error(case):
+    model, trial = build(case), Trial(case)
+    first = trial.inputs[0]
+    for wrong in (first.flatten()[0], first.flatten().repeat(2)):
+        with pytest.raises(ValueError, match=r"must have.*shape.*got \("):
+            case.call(model, wrong, *trial.inputs[1:], **trial.keywords)
