@@ -1,13 +1,87 @@
+from .datasets.fields import SILVAPeriodicEllipticBatch as SILVAPeriodicEllipticBatch
+from .datasets.fields import make_darcy_dataset as make_darcy_dataset
+from .datasets.fields import make_navier_stokes_dataset as make_navier_stokes_dataset
+from .datasets.fields import make_periodic_elliptic_dataset as make_periodic_elliptic_dataset
 from .datasets.monotone import SILVAMonotoneOperatorBatch as SILVAMonotoneOperatorBatch
 from .datasets.monotone import make_monotone_operator_dataset as make_monotone_operator_dataset
+from .datasets.poisson import make_poisson_inverse_dataset as make_poisson_inverse_dataset
+from .datasets.propagation import SILVAEfficientGraphBatch as SILVAEfficientGraphBatch
+from .datasets.propagation import SILVAMultiscaleGraphBatch as SILVAMultiscaleGraphBatch
+from .datasets.propagation import make_eignn_chain_dataset as make_eignn_chain_dataset
+from .datasets.propagation import make_mgnni_multiscale_dataset as make_mgnni_multiscale_dataset
+from .datasets.structured import SILVADeltaConvergenceBatch as SILVADeltaConvergenceBatch
+from .datasets.structured import SILVANonEuclideanBatch as SILVANonEuclideanBatch
+from .datasets.structured import SILVAPositiveConcaveBatch as SILVAPositiveConcaveBatch
+from .datasets.structured import make_delta_heterogeneous_dataset as make_delta_heterogeneous_dataset
+from .datasets.structured import (
+    make_non_euclidean_robustness_dataset as make_non_euclidean_robustness_dataset,
+)
+from .datasets.structured import make_positive_concave_dataset as make_positive_concave_dataset
+from .datasets.teacher import make_teacher_image_pairs as make_teacher_image_pairs
+from .datasets.transport import SILVAGraphTransportBatch as SILVAGraphTransportBatch
+from .datasets.transport import make_graph_transport_dataset as make_graph_transport_dataset
+from .datasets.transport import make_monotone_chain_dataset as make_monotone_chain_dataset
+from .families.delta import SILVADeltaEquilibrium as SILVADeltaEquilibrium
+from .families.delta import SILVADeltaEquilibriumOutput as SILVADeltaEquilibriumOutput
 from .families.deq import DEQLayer as DEQLayer
+from .families.diffusion import SILVADiffusionEquilibrium as SILVADiffusionEquilibrium
+from .families.diffusion import SILVADiffusionOutput as SILVADiffusionOutput
+from .families.fourier import SILVAFNODEQ as SILVAFNODEQ
+from .families.fourier import SILVAFNODEQBlock as SILVAFNODEQBlock
+from .families.fourier import SILVAOperatorOutput as SILVAOperatorOutput
+from .families.fourier import silva_fno_deq as silva_fno_deq
+from .families.image import SILVAImageLayer as SILVAImageLayer
+from .families.implicit_graph import SILVAGraphEquilibriumOutput as SILVAGraphEquilibriumOutput
+from .families.implicit_graph import SILVAImplicitGraphNetwork as SILVAImplicitGraphNetwork
+from .families.infinite_graph import SILVAEfficientGraphOutput as SILVAEfficientGraphOutput
+from .families.infinite_graph import (
+    SILVAEfficientInfiniteGraphEquilibrium as SILVAEfficientInfiniteGraphEquilibrium,
+)
 from .families.monotone import SILVAMonotoneDenseOperator as SILVAMonotoneDenseOperator
 from .families.monotone import SILVAMonotoneOperatorEquilibrium as SILVAMonotoneOperatorEquilibrium
 from .families.monotone import SILVAMonotoneOperatorOutput as SILVAMonotoneOperatorOutput
+from .families.monotone_graph import SILVAMonotoneGraphEquilibrium as SILVAMonotoneGraphEquilibrium
+from .families.monotone_graph import SILVAMonotoneGraphOutput as SILVAMonotoneGraphOutput
+from .families.monotone_graph import SILVAMonotoneGraphTransition as SILVAMonotoneGraphTransition
+from .families.monotone_graph import normalized_laplacian_field as normalized_laplacian_field
+from .families.multiscale import SILVAMultiscaleDEQ as SILVAMultiscaleDEQ
+from .families.multiscale import SILVAMultiscaleOutput as SILVAMultiscaleOutput
+from .families.multiscale_graph import (
+    SILVAMultiscaleGraphImplicitNetwork as SILVAMultiscaleGraphImplicitNetwork,
+)
+from .families.multiscale_graph import SILVAMultiscaleGraphOutput as SILVAMultiscaleGraphOutput
+from .families.non_euclidean import SILVANonEuclideanDenseOperator as SILVANonEuclideanDenseOperator
+from .families.non_euclidean import SILVANonEuclideanEquilibrium as SILVANonEuclideanEquilibrium
+from .families.non_euclidean import SILVANonEuclideanOutput as SILVANonEuclideanOutput
+from .families.physics_graph import SILVAGraphConvectionDiffusion as SILVAGraphConvectionDiffusion
+from .families.physics_graph import SILVAPhysicsGraphOutput as SILVAPhysicsGraphOutput
+from .families.physics_graph import SILVAPhysicsGuidedGraphDEQ as SILVAPhysicsGuidedGraphDEQ
+from .families.physics_graph import graph_convection_diffusion as graph_convection_diffusion
+from .families.poisson import SILVABurgMirrorTransition as SILVABurgMirrorTransition
+from .families.poisson import SILVAPoissonMirrorEquilibrium as SILVAPoissonMirrorEquilibrium
+from .families.poisson import SILVAPoissonMirrorOutput as SILVAPoissonMirrorOutput
+from .families.positive_concave import SILVAPositiveConcaveEquilibrium as SILVAPositiveConcaveEquilibrium
+from .families.positive_concave import SILVAPositiveConcaveOutput as SILVAPositiveConcaveOutput
+from .families.positive_concave import SILVAPositiveConcaveTransition as SILVAPositiveConcaveTransition
 from .families.registry import available_silva_families as available_silva_families
 from .families.registry import build_scaled_silva as build_scaled_silva
 from .families.registry import silva_equilibrium_model as silva_equilibrium_model
+from .families.sequence import SILVASequenceDEQ as SILVASequenceDEQ
 from .families.silva import SILVALayer as SILVALayer
+from .families.transformer import SILVAGenerativeEquilibriumOutput as SILVAGenerativeEquilibriumOutput
+from .families.transformer import (
+    SILVAGenerativeEquilibriumTransformer as SILVAGenerativeEquilibriumTransformer,
+)
+from .families.transformer import silva_distillation_loss as silva_distillation_loss
+from .operators.attention import SILVAInjectedSelfAttention as SILVAInjectedSelfAttention
+from .operators.convolution import SILVAMonotoneConvOperator as SILVAMonotoneConvOperator
+from .operators.delta import SILVADeltaOperator as SILVADeltaOperator
+from .operators.delta import SILVADeltaOperatorStats as SILVADeltaOperatorStats
+from .operators.graph import SILVAGraph as SILVAGraph
+from .operators.imaging import periodic_blur as periodic_blur
+from .operators.imaging import poisson_kl as poisson_kl
+from .operators.propagation import SILVAGraphSpectrum as SILVAGraphSpectrum
+from .operators.propagation import silva_normalized_gram as silva_normalized_gram
 from .solvers.config import SolverConfig as SolverConfig
 from .solvers.losses import fixed_point_correction as fixed_point_correction
 from .solvers.losses import jacobian_regularization as jacobian_regularization
