@@ -1,0 +1,287 @@
+"""The one graph operator: P with P[destination, source] = weight, so that PZ gathers incoming messages."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..solvers.checks import check_choice, check_counts, check_shape
+from .linear import LinearMap
+from .sparse import Kernel, Pattern
+
+NORMALIZATIONS = ("symmetric", "row", "none")
+
+_POWER_STEPS = 12
+
+
+class SILVAGraph(LinearMap):
+    """A graph, validated and converted once. Every graph model takes one in place of its tensors.
+
+    `graph(z)` sums, at each node, the weighted rows of `z` along its incoming edges. Duplicate edges
+    add up. Gradients reach the weights; memory is linear in nodes and edges.
+
+    Args:
+        graph: An int32 or int64 `edge_index` of shape (2, edges), sources in row 0; or a dense, COO
+            or CSR matrix whose entry [i, j] is the weight of the edge from i to j.
+        num_nodes: Needed only if the last nodes of an `edge_index` have no edge.
+        edge_weight: One weight for each column of an `edge_index`. Weights that require a gradient
+            are read again at each forward pass; others are copied now.
+
+    Attributes:
+        from_edges: Whether it was given as an edge list.
+        values: P's entries, at the positions of `pattern`, which always include the diagonal.
+    """
+
+    def __init__(
+        self, graph: Tensor, num_nodes: int | None = None, edge_weight: Tensor | None = None
+    ) -> None:
+        if not isinstance(graph, Tensor):
+            raise TypeError(
+                "The graph must be an edge_index, an adjacency matrix or a SILVAGraph; "
+                f"got {type(graph).__name__}."
+            )
+        if num_nodes is not None:
+            check_counts(0, num_nodes=num_nodes)
+        self.from_edges = graph.layout == torch.strided and graph.dtype in (torch.int32, torch.int64)
+        self.from_edges &= graph.ndim != 2 or len(graph) == 2 or len(graph) != graph.shape[1]
+        with torch.inference_mode(False):
+            if self.from_edges:
+                self.num_nodes, edges = _count_nodes(graph, num_nodes), graph
+            else:
+                _check_matrix(graph, num_nodes, edge_weight)
+                self.num_nodes, edges = len(graph), _entries(graph)[0]
+            self.pattern, self._slots, self._diagonal = Pattern.of(self.num_nodes, edges[1], edges[0])
+            self._weigh(edge_weight if self.from_edges else graph)
+
+    @staticmethod
+    def of(graph: Tensor | SILVAGraph, like: Tensor, edge_weight: Tensor | None = None) -> SILVAGraph:
+        """Any accepted form, for one forward pass on the node features `like`."""
+        if not isinstance(graph, SILVAGraph):
+            return SILVAGraph(graph, len(like), edge_weight)._for(like)
+        if graph.num_nodes != len(like):
+            raise ValueError(
+                f"The graph has {graph.num_nodes} nodes but the features have {len(like)} rows. "
+                "If its last nodes have no edge, build it with num_nodes."
+            )
+        if edge_weight is not None and not graph.from_edges:
+            raise ValueError("edge_weight goes with an edge_index; this graph has its own weights.")
+        if edge_weight is not None or graph._learned is not None:
+            weights, graph = graph._learned if edge_weight is None else edge_weight, copy.copy(graph)
+            graph._weigh(weights)
+        return graph._for(like)
+
+    def _weigh(self, weights: Tensor | None) -> None:
+        learned = weights if weights is not None and weights.requires_grad else None
+        if weights is not None and not self.from_edges:
+            weights = _entries(weights)[1]
+        self._set(self.accumulate(weights, "edge_weight" if self.from_edges else "The graph's entries"))
+        self._learned = learned
+
+    def _set(self, values: Tensor, radius: float | None = None) -> None:
+        self.values, self._radius, self._transposed = values, radius, False
+        self._kernel = Kernel(self.pattern, values)
+        self._learned = None
+        self._derived: dict[object, SILVAGraph] = {}
+
+    def _for(self, like: Tensor) -> SILVAGraph:
+        if like.device != self.values.device:
+            raise ValueError(
+                f"The graph is on {self.values.device} but the features are on {like.device}. "
+                "Move its tensors before you build it."
+            )
+        dtype = torch.promote_types(like.dtype, torch.float32)  # Sparse products have no half precision.
+        if dtype == self.values.dtype:
+            return self
+        return self.derive(dtype, lambda: self.with_values(self.values.to(dtype)))
+
+    def accumulate(self, per_edge: Tensor | None, name: str = "edge_weight") -> Tensor:
+        """Values for `with_values` from one number an edge, in the order given; None stands for ones."""
+        if per_edge is None:
+            per_edge = torch.ones(len(self._slots), device=self._slots.device)
+        if isinstance(per_edge, Tensor) and per_edge.shape[1:] == (1,):
+            per_edge = per_edge[:, 0]
+        check_shape(name, per_edge, len(self._slots))
+        per_edge = per_edge.to(torch.promote_types(per_edge.dtype, torch.float32))
+        if not per_edge.detach().sum().isfinite():
+            raise ValueError(f"{name} must be finite; got NaN or infinity.")
+        return per_edge.new_zeros(len(self.pattern.rows)).index_add_(0, self._slots, per_edge)
+
+    def with_values(self, values: Tensor, diagonal: Tensor | float | None = None) -> SILVAGraph:
+        """The matrix with these entries, and `diagonal` added, on the same pattern."""
+        if diagonal is not None:
+            diagonal = torch.as_tensor(diagonal, dtype=values.dtype, device=values.device)
+            values = values.index_add(0, self._diagonal, diagonal.expand(self.num_nodes))
+        other = copy.copy(self)
+        other._set(values)
+        other._transposed = self._transposed
+        return other
+
+    def derive(self, key: object, build: Callable[[], SILVAGraph]) -> SILVAGraph:
+        """`build()`, which is kept under `key` if the weights are constant."""
+        if self.values.requires_grad:
+            return build()
+        if (key, self._transposed) not in self._derived:
+            with torch.inference_mode(False):
+                self._derived[key, self._transposed] = build()
+        return self._derived[key, self._transposed]
+
+    def normalized(self, normalization: str = "symmetric", self_loops: bool = True) -> SILVAGraph:
+        """D^-½ P D^-½ (`symmetric`), D⁻¹P (`row`) or P itself (`none`, which adds no loops).
+
+        D holds each node's incoming absolute weight, or 1 where that is 0. `self_loops` first gives a
+        loop of weight 1 to each node that has none.
+        """
+        check_choice("normalization", normalization, NORMALIZATIONS)
+        if normalization == "none":
+            return self
+        return self.derive((normalization, self_loops), lambda: self._normalize(normalization, self_loops))
+
+    def _normalize(self, normalization: str, self_loops: bool) -> SILVAGraph:
+        values, (rows, columns) = self.values, self._ends()
+        if self_loops:
+            missing = values.index_select(0, self._diagonal) == 0
+            values = values.index_add(0, self._diagonal, missing.to(values.dtype))
+        degree = values.new_zeros(self.num_nodes).index_add(0, rows, values.abs())
+        degree = torch.where(degree > 0, degree, 1)
+        if normalization == "row":
+            values = values / degree.index_select(0, rows)
+        else:
+            root = degree.rsqrt()
+            values = values * (root.index_select(0, rows) * root.index_select(0, columns))
+        graph = self.with_values(values)
+        graph._radius = 1.0
+        return graph
+
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        rows, columns = self.pattern.rows, self.pattern.columns
+        return (columns, rows) if self._transposed else (rows, columns)
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return self._multiply(z, None)
+
+    def affine(self, z: Tensor, offset: Tensor) -> Tensor:
+        return self._multiply(z, offset)
+
+    def _multiply(self, z: Tensor, offset: Tensor | None) -> Tensor:
+        if z.ndim != 2 or len(z) != self.num_nodes:
+            check_shape("The state", z, self.num_nodes, "channels")
+        dtype = self.values.dtype
+        if z.dtype == dtype and (offset is None or offset.dtype == dtype):
+            return self._kernel.multiply(self.values, z, offset, self._transposed)
+        graph = self._for(z)
+        product = graph._multiply(z.to(graph.values.dtype), None).to(z.dtype)
+        return product if offset is None else product + offset
+
+    @property
+    def T(self) -> SILVAGraph:
+        """The graph with its edges reversed."""
+        other = copy.copy(self)
+        other._transposed = not self._transposed
+        return other
+
+    def to_dense(self) -> Tensor:
+        """P, so the transpose of the adjacency matrix. It has num_nodes² entries."""
+        matrix = self.pattern.dense(self.values)
+        return matrix.T if self._transposed else matrix
+
+    def is_symmetric(self) -> bool:
+        """Whether every edge has a reverse of the same weight, to rounding."""
+        return self._kernel.is_symmetric
+
+    def radius_bound(self, batch: Tensor | None = None, steps: int = _POWER_STEPS) -> Tensor:
+        """An upper bound on the spectral radius of |P|, and so of P; more `steps` tighten it.
+
+        With `batch`, each node gets the bound of its own graph. It is differentiable.
+        """
+        if self._radius is not None or self.num_nodes == 0:
+            return self.values.new_full(() if batch is None else batch.shape, self._radius or 0.0)
+        absolute = self._absolute()
+        return self._perron(absolute, absolute, batch, steps)
+
+    def norm_bound(self, steps: int = _POWER_STEPS) -> Tensor:
+        """An upper bound on ‖P‖₂."""
+        if self.is_symmetric():
+            return self.radius_bound(steps=steps)
+        absolute = self._absolute()
+        return self._perron(lambda x: absolute.T(absolute(x)), absolute, None, steps).sqrt()
+
+    def _absolute(self) -> SILVAGraph:
+        return self.derive("absolute", lambda: self.with_values(self.values.abs().double()))
+
+    def _perron(
+        self, product: Callable[[Tensor], Tensor], absolute: SILVAGraph, batch: Tensor | None, steps: int
+    ) -> Tensor:
+        """Collatz and Wielandt: max(Mx / x) bounds the radius of a nonnegative M for any positive x."""
+        groups = self.pattern.starts.new_zeros(self.num_nodes).long() if batch is None else batch.long()
+        groups = groups[:, None].expand(-1, 2)
+
+        def largest(x: Tensor) -> Tensor:
+            return (
+                x.new_zeros(int(groups.max()) + 1, 2).scatter_reduce(0, groups, x, "amax").gather(0, groups)
+            )
+
+        # These starts are exact for row and for symmetric normalisations of unweighted graphs.
+        counts = absolute.values.new_zeros(self.num_nodes)
+        counts.index_add_(0, self._ends()[0], (absolute.values != 0).double())
+        x = torch.stack((torch.ones_like(counts), counts.clamp_min(1).sqrt()), 1)
+        image = product(x)
+        bound = largest(image / x)
+        for _ in range(steps):  # Averaging with x keeps it positive, and settles bipartite graphs.
+            x = (image / bound.clamp_min(1e-30) + x / 2).clamp_min(1e-100) / 1.5
+            image = product(x)
+            bound = largest(image / x)
+        bound = bound.amin(1).to(self.values.dtype)
+        return bound[0] if batch is None else bound
+
+
+class Propagation(LinearMap):
+    """Z ↦ P Z Wᵀ: a graph along the nodes and another linear map along the channels."""
+
+    def __init__(self, graph: LinearMap, channels: LinearMap) -> None:
+        self.graph, self.channels, self.trusted = graph, channels, channels.trusted
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return self.graph(self.channels(z))
+
+    def affine(self, z: Tensor, offset: Tensor) -> Tensor:
+        return self.graph.affine(self.channels(z), offset)
+
+    @property
+    def T(self) -> Propagation:
+        return Propagation(self.graph.T, self.channels.T)
+
+
+def _count_nodes(edge_index: Tensor, num_nodes: int | None) -> int:
+    check_shape("edge_index", edge_index, 2, "edges")
+    low, high = map(int, edge_index.aminmax()) if edge_index.numel() else (0, -1)
+    num_nodes = high + 1 if num_nodes is None else num_nodes
+    if low < 0 or high >= num_nodes:
+        raise ValueError(
+            f"edge_index must name nodes from 0 to {num_nodes - 1}; got {low if low < 0 else high}."
+        )
+    if edge_index.shape[1] + num_nodes >= 2**31:
+        raise ValueError("A graph must have fewer than 2³¹ nodes and edges together; split it up.")
+    return num_nodes
+
+
+def _check_matrix(matrix: Tensor, num_nodes: int | None, edge_weight: Tensor | None) -> None:
+    size = matrix.shape[0] if num_nodes is None and matrix.ndim else num_nodes
+    if matrix.shape != (size, size):
+        raise ValueError(
+            f"An adjacency matrix must have shape ({size}, {size}), and an edge_index must be int32 or "
+            f"int64; got {tuple(matrix.shape)} of {matrix.dtype}."
+        )
+    if edge_weight is not None:
+        raise ValueError("edge_weight goes with an edge_index; an adjacency matrix has its own weights.")
+
+
+def _entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """A matrix's edges and weights. The zeros of a dense matrix count if they are being learned."""
+    if matrix.layout != torch.strided:
+        entries = matrix.to_sparse_coo().coalesce()
+        return entries.indices(), entries.values()
+    edges = (torch.ones_like(matrix) if matrix.requires_grad else matrix).nonzero().T
+    return edges, matrix[edges[0], edges[1]]

@@ -1,0 +1,171 @@
+"""Square sparse matrices: a pattern, products that are differentiable to any order, and nothing dense."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+_DENSE_FILL = 0.25  # Above this share of entries, a dense product is faster and about as small.
+
+
+def kept(method: Callable[[Any], T]) -> cached_property[T]:
+    """A cached property that autograd can still use if it was first read in inference mode."""
+    return cached_property(torch.inference_mode(False)(method))
+
+
+def _sort(keys: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """Int64 keys under `limit`, which are overwritten, in stable order; and that order."""
+    shift = len(keys).bit_length()
+    if not keys.is_cpu or limit << shift > 1 << 64:
+        return tuple(keys.sort(stable=True))  # type: ignore[return-value]
+    # With each key's position in its low bits, a vectorised sort of values does for an argsort.
+    packed = keys.numpy().view(np.uint64)
+    packed <<= np.uint64(shift)
+    packed |= np.arange(len(keys), dtype=np.uint64)
+    packed.sort()
+    order = packed & np.uint64((1 << shift) - 1)
+    packed >>= np.uint64(shift)
+    return keys, torch.from_numpy(order.view(np.int64))
+
+
+class Pattern:
+    """The positions of a square matrix's entries, by rows and then columns, in int32."""
+
+    def __init__(self, size: int, rows: Tensor, columns: Tensor) -> None:
+        self.size, self.rows, self.columns = size, rows, columns
+        bounds = torch.arange(size + 1, dtype=torch.int32, device=rows.device)
+        self.starts = torch.searchsorted(rows, bounds, out_int32=True)
+
+    @staticmethod
+    def of(size: int, rows: Tensor, columns: Tensor) -> tuple[Pattern, Tensor, Tensor]:
+        """The given positions and the diagonal; the entry of each given one, and of the diagonal."""
+        count, shift = len(rows), max(size - 1, 0).bit_length()
+        keys = rows.new_empty(count + size, dtype=torch.int64)
+        keys[:count].copy_(rows).mul_(1 << shift).add_(columns)
+        torch.arange(size, out=keys[count:]).mul_((1 << shift) + 1)
+        keys, order = _sort(keys, size << shift)
+        keys, entries = keys.unique_consecutive(return_inverse=True)
+        slots = torch.empty_like(order, dtype=torch.int32).scatter_(0, order, entries.int())
+        pattern = Pattern(size, (keys >> shift).int(), (keys & ((1 << shift) - 1)).int())
+        return pattern, slots[:count], slots[count:]
+
+    @kept
+    def mirror(self) -> tuple[Pattern | None, Tensor]:
+        """The transpose's pattern, None if it is the same, and where its entries are in this one."""
+        rows, order = _sort(self.columns.long(), self.size)
+        rows, columns = rows.int(), self.rows.index_select(0, order)
+        same = torch.equal(columns, self.columns) and torch.equal(rows, self.rows)
+        return (None if same else Pattern(self.size, rows, columns)), order.int()
+
+    def csr(self, values: Tensor) -> Tensor:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            shape = (self.size, self.size)
+            return torch.sparse_csr_tensor(self.starts, self.columns, values, shape, check_invariants=False)
+
+    def dense(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.size, self.size).index_put((self.rows, self.columns), values)
+
+    def matrix(self, values: Tensor) -> Tensor:
+        """Whichever of the two layouts multiplies faster."""
+        return self.dense(values) if len(values) > _DENSE_FILL * self.size**2 else self.csr(values)
+
+    def row_sums(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.size).index_add(0, self.rows, values)
+
+    def column_sums(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.size).index_add(0, self.columns, values)
+
+    def sample(self, left: Tensor, right: Tensor) -> Tensor:
+        """The entries of left @ rightᵀ, without the rest of that product."""
+        return _Sample.apply(left, right, self)
+
+
+class Kernel:
+    """A pattern with constant values, and the matrices that multiply by it and by its transpose."""
+
+    def __init__(self, pattern: Pattern, values: Tensor) -> None:
+        self.pattern, self.values = pattern, values.detach()
+
+    @kept
+    def matrix(self) -> Tensor:
+        return self.pattern.matrix(self.values)
+
+    @kept
+    def transpose(self) -> Tensor:
+        pattern, order = self.pattern.mirror
+        return (pattern or self.pattern).matrix(self.values.index_select(0, order))
+
+    @kept
+    def is_symmetric(self) -> bool:
+        pattern, order = self.pattern.mirror
+        if pattern is not None:  # Stored zeros may lack a reverse.
+            present = self.values != 0
+            rows, columns = self.pattern.rows[present], self.pattern.columns[present]
+            return (
+                not present.all()
+                and Kernel(Pattern(pattern.size, rows, columns), self.values[present]).is_symmetric
+            )
+        mirrored = self.values.index_select(0, order)
+        return torch.allclose(mirrored, self.values, rtol=8 * torch.finfo(mirrored.dtype).eps, atol=0)
+
+    def multiply(self, values: Tensor, z: Tensor, offset: Tensor | None, transposed: bool) -> Tensor:
+        """The matrix times z, plus offset. `values` are the kernel's own, with their history."""
+        if torch.is_grad_enabled():
+            return _Product.apply(values, z, offset, self, transposed)
+        matrix = self.transpose if transposed else self.matrix
+        out = z.new_empty(z.shape)  # With `out`, autocast leaves the product alone.
+        if offset is None:
+            return torch.addmm(out, matrix, z, beta=0, out=out)
+        return torch.addmm(offset, matrix, z, out=out)
+
+
+class _Product(torch.autograd.Function):
+    """Autograd's own sparse product transposes at every call, and has no second derivative."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor, z: Tensor, offset: Tensor | None, kernel: Kernel, transposed: bool
+    ) -> Tensor:
+        ctx.save_for_backward(values, z if ctx.needs_input_grad[0] else None)
+        ctx.kernel, ctx.transposed = kernel, transposed
+        return kernel.multiply(values, z, offset, transposed)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (values, z), needed = ctx.saved_tensors, ctx.needs_input_grad
+        pair = (z, grad) if ctx.transposed else (grad, z)
+        return (
+            ctx.kernel.pattern.sample(*pair) if needed[0] else None,
+            ctx.kernel.multiply(values, grad, None, not ctx.transposed) if needed[1] else None,
+            grad if needed[2] else None,
+            None,
+            None,
+        )
+
+
+class _Sample(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, pattern: Pattern) -> Tensor:
+        ctx.save_for_backward(left, right)
+        ctx.pattern = pattern
+        zeros = pattern.csr(left.new_zeros(len(pattern.rows)))
+        return torch.sparse.sampled_addmm(zeros, left.contiguous(), right.contiguous().T).values().clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (left, right), needed = ctx.saved_tensors, ctx.needs_input_grad
+        kernel = Kernel(ctx.pattern, grad.contiguous())
+        return (
+            kernel.multiply(grad, right, None, False) if needed[0] else None,
+            kernel.multiply(grad, left, None, True) if needed[1] else None,
+            None,
+        )
