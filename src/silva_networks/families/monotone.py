@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..operators.layer import Activation, is_plain
+from ..operators.convolution import SILVAMonotoneConvOperator, prepare_monotone
+from ..operators.layer import Activation, check_inputs, is_plain, pointwise
 from ..operators.linear import Dense, FunctionMap, definite_inverse
 from ..operators.splitting import SPLITTINGS, MonotoneOperator, monotone_problem
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
@@ -119,7 +120,8 @@ class SILVAMonotoneOperatorEquilibrium(nn.Module):
 
     Args:
         operator: W: a linear module with `forward(state)`, `resolvent(values, step_size)` and
-            `monotonicity_certificate()`. The default is dense, with this `margin`.
+            `monotonicity_certificate()`. The default is dense, with this `margin`. With a
+            `SILVAMonotoneConvOperator` the default source and readout are 1 × 1 convolutions.
         prox: The proximal map of any convex function: ReLU, tanh, soft thresholding, a projection.
         splitting: `forward_backward`, `peaceman_rachford`, or `auto` for the cheaper.
         step_size: The splitting's step, derived from the current weights unless given. It changes
@@ -154,14 +156,14 @@ class SILVAMonotoneOperatorEquilibrium(nn.Module):
             raise TypeError(f"operator must have the methods {missing}; {type(operator).__name__} does not.")
         self.in_dim, self.state_dim, self.out_dim = in_dim, state_dim, out_dim
         self.operator: Any = operator
-        self.source = nn.Linear(in_dim, state_dim) if source is None else source
-        self.readout = nn.Linear(state_dim, out_dim) if readout is None else readout
+        space_axes = 2 if isinstance(operator, SILVAMonotoneConvOperator) else 0
+        self.source = pointwise(in_dim, state_dim, space_axes) if source is None else source
+        self.readout = pointwise(state_dim, out_dim, space_axes) if readout is None else readout
         self.prox, self.splitting, self.step_size = prox, splitting, step_size
         self.config = resolve_config(config)
 
     def forward(self, inputs: Tensor, *, z0: Tensor | None = None, return_result: bool = False) -> Any:
-        if isinstance(self.source, nn.Linear):
-            check_shape("inputs", inputs, "...", self.source.in_features)
+        check_inputs(self.source, inputs)
         injection = self.source(inputs)
         operator, certificate = self._prepare(injection)
         splitting = operator.choose(self.splitting)
@@ -192,6 +194,8 @@ class SILVAMonotoneOperatorEquilibrium(nn.Module):
             matrix = operator.matrix()
             prepared = _prepare_dense(matrix, operator.margin, injection.numel() // len(matrix))
             return prepared, partial(_certificate, matrix.detach())
+        if is_plain(operator, SILVAMonotoneConvOperator):
+            return prepare_monotone(operator, injection)
         certificate = torch.as_tensor(operator.monotonicity_certificate()).detach()
         if not certificate > 0:
             raise ValueError(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..solvers.checks import check_shape
 from ..solvers.problem import Problem
 from .linear import LinearMap
 
@@ -27,6 +28,9 @@ class Elementwise:
     apply_: Activation
     slope: Activation | None
 
+    def __call__(self, values: Tensor) -> Tensor:
+        return self.apply_(values.clone())
+
 
 RELU = Elementwise(torch.relu_, torch.sign)
 _TANH = Elementwise(torch.tanh_, lambda y: 1 - y * y)
@@ -42,6 +46,8 @@ _KNOWN: dict[object, Elementwise] = {
 
 
 def known_activation(activation: Activation) -> Elementwise | None:
+    if isinstance(activation, Elementwise):
+        return activation
     key = type(activation) if isinstance(activation, nn.Module) else activation
     return next((known for other, known in _KNOWN.items() if other is key), None)
 
@@ -54,6 +60,22 @@ def is_plain(module: object, kind: type[nn.Module]) -> bool:
         and type(module) is kind
         and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
     )
+
+
+def check_inputs(source: object, inputs: Tensor) -> None:
+    """`inputs` must fit `source`, if that is a layer whose needs are known."""
+    if isinstance(source, nn.Linear):
+        check_shape("inputs", inputs, "...", source.in_features)
+    elif isinstance(source, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        space = ("depth", "height", "width")[-len(source.kernel_size) :]
+        check_shape("inputs", inputs, "batch", source.in_channels, *space)
+
+
+def pointwise(in_dim: int, out_dim: int, space_axes: int) -> nn.Module:
+    """A linear layer on the features of vectors, or on the channels of fields with these axes."""
+    if space_axes == 0:
+        return nn.Linear(in_dim, out_dim)
+    return (nn.Conv1d, nn.Conv2d, nn.Conv3d)[space_axes - 1](in_dim, out_dim, 1)
 
 
 def initial_state(z0: Tensor | None, like: Tensor) -> Tensor:

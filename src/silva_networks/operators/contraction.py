@@ -1,0 +1,119 @@
+"""Averaging and sensitivity for z = σ(W z + b) when W's weighted ℓ∞ measure is under 1.
+
+Such a W may have a large negative diagonal, which makes plain iteration overshoot. Averaging with
+1/(1 − Wᵢᵢ) cancels it. σ's slopes lie between 0 and 1 throughout.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..solvers.problem import Iteration, Map, Problem
+from .layer import RELU, Activation, known_activation, layer_problem
+from .linear import Dense, LinearMap
+
+
+def _majorant(matrix: Tensor) -> Tensor:
+    """The diagonal with its sign, and the rest in absolute value."""
+    return matrix.abs().diagonal_scatter(matrix.diagonal())
+
+
+def weighted_measure(matrix: Tensor, metric: Tensor) -> Tensor:
+    """μ∞(DWD⁻¹) for D = diag(metric)."""
+    return (metric * (_majorant(matrix) / metric).sum(1)).max()
+
+
+def _averaged(update: Map, alpha: float | Tensor) -> Map:
+    return lambda z, *args: z + alpha * (update(z, *args) - z)
+
+
+class Contraction:
+    """W, ready for one forward pass, known only through its products and its certificate.
+
+    Attributes:
+        metric: The diagonal of D.
+        steps: An averaging that provably contracts: one number, or one a coordinate.
+    """
+
+    def __init__(self, weight: LinearMap, metric: Tensor, steps: Tensor, measure: Tensor | None) -> None:
+        self.weight, self.metric, self.steps, self._measure = weight, metric, steps, measure
+
+    def measure(self) -> Tensor:
+        assert self._measure is not None
+        return self._measure
+
+    def weighted_response(self, forcing: Tensor) -> Tensor:
+        """Bounds ‖DΔz‖∞ when |Δb| ≤ forcing."""
+        return (self.metric * forcing).max() / (1 - self.measure().clamp(0, 1))
+
+    def response(self, forcing: Tensor) -> Tensor:
+        """Bounds each |Δzᵢ| when |Δb| ≤ forcing."""
+        return self.weighted_response(forcing) / self.metric
+
+    def problem(
+        self, activation: Activation, offset: Tensor, z0: Tensor | None, averaging: float | None
+    ) -> Problem:
+        """The problem with its averaged iteration, forward and backward."""
+        problem = layer_problem(self.weight, activation, offset, z0, int(offset.ndim > 1))
+
+        def forward() -> Iteration:
+            return Iteration(_averaged(problem.map, averaging or self.steps), problem.start, problem.args)
+
+        def adjoint(backward: Problem, image: Tensor) -> Problem:
+            if problem.adjoint is not None:
+                backward = problem.adjoint(backward, image)
+            iteration = Iteration(_averaged(backward.map, self.steps), backward.start, backward.args)
+            return replace(backward, iteration=lambda: iteration)
+
+        gain = 2 / float(self.steps.min())
+        return replace(problem, iteration=forward, adjoint=adjoint, gain=gain, cheap=problem.trusted or None)
+
+
+class DenseContraction(Contraction):
+    """With W's entries at hand, each coordinate has its own step and its own bound."""
+
+    def __init__(self, matrix: Tensor, metric: Tensor) -> None:
+        self.matrix = matrix
+        super().__init__(Dense(matrix), metric, 1 / (1 - matrix.detach().diagonal().clamp_max(0)), None)
+
+    def measure(self) -> Tensor:
+        return weighted_measure(self.matrix, self.metric)
+
+    def response(self, forcing: Tensor) -> Tensor:
+        # (1 − Wᵢᵢ)|Δzᵢ| ≤ Σⱼ|Wᵢⱼ||Δzⱼ| + |Δbᵢ| over j ≠ i, and that system's inverse is nonnegative.
+        system = -_majorant(self.matrix).to(torch.promote_types(self.matrix.dtype, torch.float32))
+        system.diagonal().add_(1)
+        return torch.linalg.solve(system, forcing.to(system.dtype))  # type: ignore[no-any-return]
+
+    def problem(
+        self, activation: Activation, offset: Tensor, z0: Tensor | None, averaging: float | None
+    ) -> Problem:
+        """Where a coordinate's own equation can be solved, only W's off-diagonal part is iterated."""
+        problem, known = super().problem(activation, offset, z0, averaging), known_activation(activation)
+        if known is None or (slope := known.slope) is None:
+            return problem
+
+        def forward() -> Iteration:
+            scale = 1 / (1 - self.matrix.diagonal())
+            rest, scaled = Dense((scale[:, None] * self.matrix).fill_diagonal_(0)), scale * offset
+            start = scaled.relu() if z0 is None else problem.start
+            return Iteration(lambda z, b: rest.affine(z, b).relu_(), start, (scaled,))
+
+        def adjoint(backward: Problem, image: Tensor) -> Problem:
+            assert problem.adjoint is not None
+            backward, matrix = problem.adjoint(backward, image), self.matrix.detach()
+            rest, g, slopes = Dense(matrix.clone().fill_diagonal_(0)).T, backward.start, slope(image)
+            scale = (1 - slopes * matrix.diagonal()).reciprocal_()  # v = scale·u.
+            iteration = Iteration(
+                lambda u, g, weights, scale: rest.affine(weights * u, g),
+                g,
+                (g, slopes * scale, scale),
+                lambda u, g, weights, scale: scale * u,
+            )
+            return replace(backward, iteration=lambda: iteration)
+
+        iteration = forward if known is RELU and averaging is None else problem.iteration
+        return replace(problem, iteration=iteration, adjoint=adjoint)
