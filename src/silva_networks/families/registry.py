@@ -35,6 +35,7 @@ class Family:
 
 FAMILIES = (
     Family("silva_layer", "silva:SILVALayer", "z = σ(S(x) + H(z) + L(z) + G(z))"),
+    Family("silva_image_layer", "image:SILVAImageLayer", "z = tanh(S(x) + L(z) + G(mean z)), on pixels"),
     Family(
         "silva_monotone_operator_equilibrium",
         "monotone:SILVAMonotoneOperatorEquilibrium",
