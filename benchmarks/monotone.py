@@ -1,27 +1,20 @@
-"""A monotone training step with the same weights, against the fastest setting of `silva-networks`."""
+"""A monotone training step with the same weights, against `silva-networks`.
+
+That library leaves the step size to the user, so it is timed twice: at its fastest setting with
+its default step of 1, and at its fastest after a search over steps as well.
+"""
 
 import copy
+from itertools import product
 
 import torch
-from harness import fastest, load_peer, peer_config, print_summary, print_table, race, relative_error
+from harness import fastest, load_peer, peer_config, print_table, race, relative_error
 from torch.nn import functional as F
 
 import silva_networks as silva
 
-SETTINGS = [
-    (splitting, step_size, solver, backward)
-    for splitting, step_sizes in {
-        "forward_backward": (1.0, 0.5, 0.25, 0.1),
-        "peaceman_rachford": (1.0, 0.5),
-    }.items()
-    for step_size in step_sizes
-    for solver, backward in (
-        ("picard", "unrolled"),
-        ("picard", "picard"),
-        ("anderson", "anderson"),
-        ("picard", "gmres"),
-    )
-]
+SPLITTINGS = ("forward_backward", "peaceman_rachford")
+SOLVERS = (("picard", "unrolled"), ("picard", "picard"), ("anderson", "anderson"), ("picard", "gmres"))
 
 
 def measure(width):
@@ -32,59 +25,41 @@ def measure(width):
 
     def stepper(model, x=x):
         model.load_state_dict(weights)
+        parameters = [model.get_parameter(name) for name in weights]
 
         def step():
             output = model(x)
-            return output, torch.autograd.grad(
-                F.cross_entropy(output, labels), [model.get_parameter(k) for k in weights]
-            )
+            return output, torch.autograd.grad(F.cross_entropy(output, labels), parameters)
 
         return step
 
+    def best_of(step_sizes):
+        settings = {}
+        for splitting, step_size, solvers in product(SPLITTINGS, step_sizes, SOLVERS):
+            config = peer_config(*solvers, budget=100)
+            model = peer(784, width, 10, splitting=splitting, step_size=step_size, config=config)
+            settings[f"{splitting} {step_size}, {' + '.join(solvers)}"] = stepper(model)
+        name = fastest(settings, lambda result: relative_error(result[1], truth) < 1e-3)
+        return name, settings[name]
+
     model = silva.SILVAMonotoneOperatorEquilibrium(784, width, 10)
-    ours, truth = stepper(model), stepper(copy.deepcopy(model).double(), x.double())()[1]
-    settings = {
-        f"{splitting} {step_size}, {solver} + {backward}": stepper(
-            peer(
-                784,
-                width,
-                10,
-                splitting=splitting,
-                step_size=step_size,
-                config=peer_config(solver, backward, budget=150),
-            )
-        )
-        for splitting, step_size, solver, backward in SETTINGS
-    }
-    best = fastest(settings, lambda result: relative_error(result[1], truth) < 1e-3)
-    times = race(ours, settings[best], budget=3)
+    truth = stepper(copy.deepcopy(model).double(), x.double())()[1]
+    entrants = [("ours", stepper(model)), best_of([1.0]), best_of([0.5, 0.25])]
+    times = race(*(step for _, step in entrants), budget=4)
     with silva.SolveRecorder() as recorder:
-        results = ours(), settings[best]()
-    return times[1] / times[0], [
-        width,
-        best,
-        *(f"{1e3 * seconds:.1f}" for seconds in times),
-        f"{times[1] / times[0]:.1f}×",
-        f"{recorder.forward.iterations} + {recorder.backward.iterations}",
-        " / ".join(f"{relative_error(result[1], truth):.0e}" for result in results),
-        f"{float((results[0][0] - results[1][0]).detach().abs().max()):.0e}",
-    ]
+        output = entrants[0][1]()[0].detach()
+    steps = f"ours, {recorder.forward.iterations} + {recorder.backward.iterations} steps"
+    for (name, step), seconds in zip(entrants, times, strict=True):
+        other, gradient = step()
+        error, gap = relative_error(gradient, truth), float((other.detach() - output).abs().max())
+        cells = (f"{1e3 * seconds:.1f}", f"{seconds / times[0]:.1f}×", f"{error:.0e}", f"{gap:.0e}")
+        yield [width, steps if name == "ours" else name, *cells]
 
 
 def main():
-    ratios, rows = zip(*map(measure, (128, 256, 512)), strict=True)
-    header = [
-        "width",
-        "its setting",
-        "ours, ms",
-        "its ms",
-        "ratio",
-        "our steps",
-        "gradient error, ours / its",
-        "outputs differ by",
-    ]
-    print_table("Monotone training step, batch 128", header, rows)
-    print_summary(ratios)
+    header = ["width", "setting", "ms", "over ours", "gradient error", "output differs from ours by"]
+    rows = [row for width in (128, 256, 512) for row in measure(width)]
+    print_table("Monotone training step, batch 128, against silva-networks", header, rows)
 
 
 if __name__ == "__main__":

@@ -66,13 +66,13 @@ class Inverse:
         """The family's own statement of the backward problem, on states."""
         assert self.adjoint is not None
         pack, unpack = self.layout.pack, self.layout.unpack
-        plain = replace(
-            self._problem(product, rhs),
-            map=lambda v: unpack(product(pack(v)) + rhs),
-            linear=lambda v: unpack(product(pack(v))),
-            start=unpack(rhs),
-            args=(),
+        plain = Problem(
+            lambda v: unpack(product(pack(v)) + rhs),
+            unpack(rhs),
             batch_dims=self.layout.batch_dims,
+            linear=lambda v: unpack(product(pack(v))),
+            trusted=True,
+            cheap=self.cheap,
         )
         return self.adjoint(plain, unpack(image))
 

@@ -43,7 +43,11 @@ def iterate(
     stops = sorted({*keep_at, goal.budget or np.inf})
     step = strategy.head_start(stops[0])
     x = best = system.repeat(x, step)
-    fx = system.step(x) if image is None else image
+    # After a head start the first check is usually the last, and the next step may never be needed.
+    deferred = step > 0 and system.measures_apart
+    if deferred:
+        system.expect_end(0)
+    fx = x if deferred else system.step(x) if image is None else image
     norms = residual_norms(*system.measure(x, fx))
     monitor = Monitor(norms, goal)
     finished: Tensor | None = None  # The whole batch's answers, once some rows have left.
@@ -61,6 +65,8 @@ def iterate(
         if spent:
             monitor.give_up(monitor.blown)
             break
+        if deferred:
+            fx, deferred = system.step(x), False
         verdict = strategy.review(monitor, step)
         if verdict == "stop":
             monitor.give_up(monitor.open)

@@ -17,7 +17,8 @@ class Iteration:
 
     `u` is shaped like the state. `leave(u, *args)` is the state that it stands for; without
     `leave` it is the state. Convergence is still judged on the problem's own map. `rate` is the
-    factor by which a step is expected to cut the error, and saves the first checks.
+    factor by which a step is expected to cut the error, and saves the first checks. An
+    `approximate` iteration rests only near the solution, so it is judged on its own residual.
     """
 
     step: Map
@@ -25,6 +26,7 @@ class Iteration:
     args: tuple[Any, ...] = ()
     leave: Map | None = None
     rate: float | None = None
+    approximate: bool = False
 
 
 @dataclass(frozen=True)

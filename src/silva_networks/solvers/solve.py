@@ -99,7 +99,7 @@ def _prepare(
     can_shrink = not (unrolled or config.indexing or config.backward_mode == "shine")
     # SHINE needs Broyden's estimate for the map itself.
     build = None if config.backward_mode == "shine" else problem.iteration
-    if not unrolled:
+    if not unrolled and any(part.requires_grad for part in layout.parts(problem.start)):
         problem = replace(problem, start=layout.join([p.detach() for p in layout.parts(problem.start)]))
     if problem.trusted:
         return System(problem, layout, build() if build else None, can_shrink), None

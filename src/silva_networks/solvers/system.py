@@ -26,6 +26,8 @@ class System:
         self.records_end = False
         self.recorded: Evaluation | None = None
         self._iteration = iteration
+        self.measures_apart = iteration is not None and not iteration.approximate
+        self._left: tuple[Tensor, Tensor] | None = None
         driver = iteration or Iteration(problem.map, problem.start, problem.args)
         self._step, self._step_args, self._map_args = driver.step, driver.args, problem.args
         self.rate = driver.rate
@@ -37,18 +39,21 @@ class System:
         """Whether a step costs less than a convergence check."""
         return x.numel() < _SMALL_STATE and self.problem.cheap is not False
 
-    def expect_end(self, evaluations: int) -> None:
-        """The gradient needs an evaluation at the solution, and the solve's last can serve."""
-        if self.records_end and self._iteration is None:
-            self._record_at = self.evaluations + evaluations
+    def expect_end(self, steps: int) -> None:
+        """The gradient needs an evaluation at the solution, and the check after `steps` can serve."""
+        if self.records_end:
+            self._record_at = self.evaluations + steps + self.measures_apart
 
     def step(self, x: Tensor) -> Tensor:
-        if self.evaluations + 1 != self._record_at or len(x) != self.layout.samples:
-            return self._call(self._step, x, self._step_args)
+        return self._call(self._step, x, self._step_args) if self._iteration else self._map(x)
+
+    def _map(self, z: Tensor) -> Tensor:
+        if self.evaluations + 1 != self._record_at or len(z) != self.layout.samples:
+            return self._call(self.problem.map, z, self._map_args)
         self.recorded = None
         with torch.enable_grad():
-            point = x.detach().requires_grad_()
-            self.recorded = Evaluation.of(lambda z: self._call(self._step, z, self._step_args), point)
+            point = z.detach().requires_grad_()
+            self.recorded = Evaluation.of(lambda z: self._call(self.problem.map, z, self._map_args), point)
         return self.recorded.image.detach()
 
     def repeat(self, x: Tensor, times: int) -> Tensor:
@@ -69,18 +74,20 @@ class System:
         """The problem's state that the iterate `x` stands for."""
         if self._iteration is None or self._iteration.leave is None:
             return x
-        return self.layout.pack(self._iteration.leave(self.layout.unpack(x), *self._step_args))
+        if self._left is None or self._left[0] is not x:
+            self._left = x, self.layout.pack(self._iteration.leave(self.layout.unpack(x), *self._step_args))
+        return self._left[1]
 
     def measure(self, x: Tensor, fx: Tensor) -> tuple[Tensor, Tensor]:
         """The state and its image under the problem's own map."""
-        if self._iteration is None:
+        if not self.measures_apart:
             return x, fx
         z = self.state(x)
-        return z, self._call(self.problem.map, z, self._map_args)
+        return z, self._map(z)
 
     def plain(self, z: Tensor) -> System | None:
         """The problem from `z` on without its other iteration, if it has one."""
-        if self._iteration is None:
+        if not self.measures_apart:
             return None
         system = System(replace(self.problem, start=self.layout.unpack(z)), self.layout, None, False)
         system.evaluations = self.evaluations

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/train.installed
+	$(BIN)/silva train digits
+
+test: .venv/dev.installed
+	$(BIN)/pytest -q
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# BENCH="own_maps monotone" runs only those.
+bench: .venv/dev.installed .peers/installed
+	$(BIN)/python benchmarks/run.py $(BENCH)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+# Apart from the environment, because silva-networks has our import name.
+.peers/installed: benchmarks/peers.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .peers --requirement $<
+	touch $@
