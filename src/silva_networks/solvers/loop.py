@@ -45,8 +45,8 @@ def iterate(
     x = best = system.repeat(x, step)
     # After a head start the first check is usually the last, and the next step may never be needed.
     deferred = step > 0 and system.measures_apart
-    if deferred:
-        system.expect_end(0)
+    if deferred or (system.problem.solved and image is None):
+        system.expect_end(0 if deferred else 1)
     fx = x if deferred else system.step(x) if image is None else image
     norms = residual_norms(*system.measure(x, fx))
     monitor = Monitor(norms, goal)

@@ -47,6 +47,7 @@ class Problem:
             per-sample tensor in `args`. It is then not inspected.
         cheap: Whether the map costs only a few passes over the state, so that acceleration seldom
             pays. If this is not known, the map of a small state is taken to be cheap.
+        solved: `start` is expected to be the solution, so its check also serves the gradient.
         gain: How much the map magnifies rounding errors, which raises the rounding floor.
     """
 
@@ -60,3 +61,4 @@ class Problem:
     trusted: bool = False
     cheap: bool | None = None
     gain: float = 1.0
+    solved: bool = False

@@ -1,0 +1,129 @@
+import gzip
+import json
+import struct
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from sklearn.datasets import load_digits
+from torch import nn
+from typer.testing import CliRunner
+
+import silva_networks as silva
+from silva_networks import __main__ as entry
+from silva_networks.cli import app
+from silva_networks.tasks.experiment import Experiment, Objective, Recipe
+from silva_networks.tasks.training import fit
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments])
+
+
+def write_mnist(folder, compressed=True):
+    """Images whose bright band gives the label."""
+    folder.mkdir(parents=True)
+    for part, count in (("train", 600), ("t10k", 50)):
+        labels = torch.arange(count) % 2
+        images = (torch.arange(28) // 14 == labels[:, None])[..., None].expand(-1, 28, 28) * 255
+        for name, values in ((f"{part}-images-idx3-ubyte", images), (f"{part}-labels-idx1-ubyte", labels)):
+            header = struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape)
+            content = header + values.byte().numpy().tobytes()
+            (folder / (name + ".gz" * compressed)).write_bytes(
+                gzip.compress(content) if compressed else content
+            )
+
+
+def test_digits_trains_and_its_run_rebuilds_the_model(tmp_path):
+    out = tmp_path / "[bold]run"
+    result = invoke("train", "digits", "--out", out)
+    assert result.exit_code == 0, result.output
+    assert str(out) in result.output
+    record = json.loads((out / "run.json").read_text("utf-8"))
+    assert (record["format_version"], record["failed_solves"], record["seed"]) == (1, 0, 0)
+    assert record["metrics"]["test_accuracy"] >= 0.97
+    assert record["solver"]["backward_mode"] == "implicit"
+    assert 0 < record["solves"]["backward"]["max_residual"] <= 1e-5
+
+    sizes = {key: record["constructor"]["arguments"][key] for key in ("in_dim", "state_dim", "out_dim")}
+    model = nn.ModuleDict(
+        {"equilibrium": silva.silva_equilibrium_model(record["constructor"]["family"], **sizes)}
+    )
+    model.load_state_dict(load_file(out / "weights.safetensors"))
+    pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
+    assert (model["equilibrium"](pixels.float() / 16).argmax(1) == labels).double().mean() > 0.98
+
+    before = (out / "run.json").read_bytes()
+    assert "never overwritten" in invoke("train", "digits", "--out", out).output
+    assert (out / "run.json").read_bytes() == before
+
+
+@pytest.mark.parametrize("family", ["monotone_operator_deq", "silva_layer"])
+def test_mnist_is_the_same_packed_or_not(tmp_path, family):
+    weights = []
+    for name, compressed in (("packed", True), ("plain", False)):
+        write_mnist(tmp_path / name / "MNIST" / "raw", compressed)
+        out = tmp_path / name / "run"
+        result = invoke(
+            "train", "mnist", "--data", tmp_path / name, "--family", family, "--out", out, "--epochs", 3
+        )
+        assert "test_accuracy: 1\n" in result.output
+        weights.append((out / "weights.safetensors").read_bytes())
+    assert weights[0] == weights[1]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "found neither"),
+        (lambda path: path.write_bytes(path.read_bytes()[:40]), "cannot be read"),
+        (lambda path: path.write_bytes(b"<html>"), "cannot be read"),
+        (lambda path: path.write_bytes(gzip.compress(gzip.decompress(path.read_bytes())[:-1])), "cut short"),
+    ],
+)
+def test_damaged_mnist(tmp_path, damage, message):
+    write_mnist(tmp_path / "MNIST" / "raw")
+    damage(tmp_path / "MNIST" / "raw" / "t10k-images-idx3-ubyte.gz")
+    result = invoke("train", "mnist", "--data", tmp_path, "--out", tmp_path / "run")
+    assert result.exit_code == 1
+    assert message in result.output
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["digit"], "did you mean digits"),
+        (["mnist"], "needs --data"),
+        (["mnist", "--data", "missing"], "does not exist"),
+        (["digits", "--data", "."], "leave out --data"),
+        (["digits", "--family", "unheard"], "trains the families mondeq"),
+        (["digits", "--out", __file__], "must be a folder"),
+    ],
+)
+def test_bad_requests(arguments, message):
+    result = invoke("train", *arguments)
+    assert result.exit_code == 1
+    assert message in result.output
+
+
+def test_listings():
+    listed = invoke("families").output
+    assert all(key in listed for key in silva.available_silva_families())
+    assert "digits" in invoke("tasks").output
+
+
+def test_without_the_extra_it_prints_the_install_line(monkeypatch):
+    monkeypatch.setattr(entry, "find_spec", lambda name: None)
+    with pytest.raises(SystemExit, match=r"pip install .*\[train\]"):
+        entry.main()
+
+
+def test_the_best_validation_epoch_is_kept_and_patience_stops():
+    # Training teaches the opposite of the validation labels, so the first epoch is the best.
+    x, labels = torch.eye(2), torch.tensor([0, 1])
+    recipe = Recipe(50, 0.1, schedule="constant", patience=3)
+    held_out = [(x, 1 - labels)]
+    result = fit(Experiment(nn.Linear(2, 2), {}, Objective(), recipe, [(x, labels)], held_out, held_out, {}))
+    assert (result.best_epoch, len(result.history)) == (1, 4)
+    assert result.metrics["test_loss"] == result.history[0]["validation_loss"]
