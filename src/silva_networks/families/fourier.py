@@ -1,0 +1,261 @@
+"""Fourier neural operator equilibria: v = B(v, P(a)), u = Q(v) (Marwah et al., 2023)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..operators.fourier import FourierLayer, FourierMap
+from ..operators.layer import Activation, Elementwise, initial_state, is_plain, known_activation
+from ..solvers.checks import check_choice, check_counts, check_number, check_shape
+from ..solvers.config import SolverConfig, resolve_config
+from ..solvers.problem import Problem
+from ..solvers.result import SolverResult
+from ..solvers.solve import solve
+from .outputs import EquilibriumOutput
+
+_AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+_CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+
+
+def _resolve_modes(modes: Sequence[int] | None, height: int, width: int) -> tuple[int, ...]:
+    check_counts(modes_height=height, modes_width=width)
+    if modes is None:
+        return height, width
+    if (height, width) != (4, 4):
+        raise ValueError("Give either modes or modes_height and modes_width, not both.")
+    if not isinstance(modes, Sequence) or len(modes) not in _AXES:
+        raise ValueError(f"modes must hold a count for each of 1, 2 or 3 axes, as in (12,); got {modes!r}.")
+    check_counts(**{f"modes[{axis}]": count for axis, count in enumerate(modes)})
+    return tuple(modes)
+
+
+def _channels_last(field: Tensor) -> Tensor:
+    return field.movedim(1, -1).contiguous()
+
+
+class SILVAFNODEQBlock(nn.Module):
+    """`depth` layers v ← g + σ(s·(Kv + Wv + b)), where K mixes the channels of each low Fourier mode.
+
+    Args:
+        state_scale: s.
+        modes: The modes of each axis, for a field of 1, 2 or 3 dimensions.
+        injection: `inside` gives the paper's v ← σ(g + s·(Kv + Wv + b)).
+        pointwise_width: Passes Kv through a two-layer GELU network of this width, as the paper does.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        modes_height: int = 4,
+        modes_width: int = 4,
+        depth: int = 1,
+        state_scale: float = 0.1,
+        activation: Activation = torch.tanh,
+        modes: Sequence[int] | None = None,
+        injection: str = "outside",
+        pointwise_width: int | None = None,
+    ) -> None:
+        super().__init__()
+        check_counts(channels=channels, depth=depth)
+        check_number("state_scale", state_scale)
+        check_choice("injection", injection, ("outside", "inside"))
+        self.channels, self.modes = channels, _resolve_modes(modes, modes_height, modes_width)
+        self.state_scale, self.activation, self.injection = state_scale, activation, injection
+        self.layers = nn.ModuleList(FourierLayer(channels, self.modes, pointwise_width) for _ in range(depth))
+
+    def forward(self, state: Tensor, forcing: Tensor) -> Tensor:
+        check_shape("state", state, "batch", self.channels, *_AXES[len(self.modes)])
+        check_shape("forcing", forcing, *state.shape)
+        g = _channels_last(forcing)
+        return self._problem(g).map(_channels_last(state), g).movedim(-1, 1).contiguous()
+
+    def _problem(self, g: Tensor) -> Problem:
+        """v = B(v, g), with channels last."""
+        layers: list[Any] = list(self.layers)
+        inside, known = self.injection == "inside", known_activation(self.activation)
+        if known and all(is_plain(layer, FourierLayer) and layer.is_affine() for layer in layers):
+            return _affine_problem([layer.affine(g, self.state_scale) for layer in layers], known, inside, g)
+        fields = [layer.prepare(g) if is_plain(layer, FourierLayer) else layer for layer in layers]
+        scale, activation = self.state_scale, self.activation
+
+        def block(v: Tensor, g: Tensor) -> Tensor:
+            for field in fields:
+                v = activation(g.add(field(v), alpha=scale)) if inside else g + activation(scale * field(v))
+            return v
+
+        return Problem(block, g, (g,), 1, cheap=False)
+
+
+def _affine_problem(
+    layers: list[tuple[FourierMap, Tensor]], activation: Elementwise, inside: bool, g: Tensor
+) -> Problem:
+    """The block's problem where each layer is a linear map and a bias, with Jᵀv written out."""
+
+    def block(v: Tensor, g: Tensor, layers: list[tuple[FourierMap, Tensor]] = layers) -> Tensor:
+        for weight, bias in layers:
+            field = weight.affine(v, bias)
+            if torch.is_grad_enabled():
+                v = activation.apply_(field + g) if inside else activation.apply_(field) + g
+            else:
+                v = activation.apply_(field.add_(g)) if inside else activation.apply_(field).add_(g)
+        return v
+
+    def adjoint(backward: Problem, image: Tensor) -> Problem:
+        outputs = [image]
+        for layer in layers[:-1]:
+            outputs.append(block(outputs[-1], g, [layer]))
+        slope = activation.slope or torch.ones_like
+        slopes = [slope(v if inside else v - g) for v in (image, *outputs[:0:-1])]
+        transposes = [weight.T for weight, _ in layers[::-1]]
+
+        def product(v: Tensor, _rhs: Tensor, *slopes: Tensor) -> Tensor:
+            for transpose, slope in zip(transposes, slopes, strict=True):
+                v = transpose(slope * v)
+            return v
+
+        return replace(
+            backward,
+            map=lambda v, rhs, *slopes: product(v, rhs, *slopes).add_(rhs),
+            args=(backward.start, *slopes),
+            linear=product,
+        )
+
+    return Problem(block, g, (g,), 1, adjoint=adjoint, trusted=True, cheap=False)
+
+
+@dataclass
+class SILVAOperatorOutput(EquilibriumOutput):
+    """`state` is on the padded grid and `output` on the input's."""
+
+
+class SILVAFNODEQ(nn.Module):
+    """v = block(v, g + Σ branch(v)) with g = forcing_lift(a), followed by a readout, on any grid.
+
+    Args:
+        modes, injection, pointwise_width: As for `SILVAFNODEQBlock`.
+        coordinates: Whether the lift also sees each point's position, i / size along each axis.
+        padding: Zeros after each axis of g, for fields that are not periodic. An integer counts
+            cells. A float is a fraction of the axis, and so means the same on every grid.
+        decoder_width: Gives the paper's decoder: one more Fourier layer, and then a two-layer
+            pointwise network of this width.
+        branches: Modules of the state, such as a boundary or a mean-field term.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        state_channels: int,
+        out_channels: int,
+        *,
+        modes_height: int = 4,
+        modes_width: int = 4,
+        block_depth: int = 1,
+        state_scale: float = 0.1,
+        activation: Activation = torch.tanh,
+        forcing_lift: nn.Module | None = None,
+        block: nn.Module | None = None,
+        readout: nn.Module | None = None,
+        config: SolverConfig | None = None,
+        modes: Sequence[int] | None = None,
+        injection: str = "outside",
+        pointwise_width: int | None = None,
+        coordinates: bool = False,
+        padding: int | float = 0,
+        decoder_width: int | None = None,
+        branches: Sequence[nn.Module] = (),
+    ) -> None:
+        super().__init__()
+        check_counts(in_channels=in_channels, state_channels=state_channels, out_channels=out_channels)
+        check_counts(block_depth=block_depth)
+        if isinstance(padding, Integral):
+            check_counts(0, padding=padding)
+        else:
+            check_number("padding, as a fraction,", padding, 0, 1, closed="both")
+        if modes is None and (modes_height, modes_width) == (4, 4) and isinstance(block, SILVAFNODEQBlock):
+            modes = block.modes
+        modes = _resolve_modes(modes, modes_height, modes_width)
+        options: dict[str, Any] = {
+            "depth": block_depth,
+            "state_scale": state_scale,
+            "activation": activation,
+            "injection": injection,
+            "pointwise_width": pointwise_width,
+        }
+        if block is not None and tuple(options.values()) != (1, 0.1, torch.tanh, "outside", None):
+            raise ValueError(f"The default block's {', '.join(options)} cannot be given with your own block.")
+        convolution = _CONVOLUTIONS[len(modes)]
+        if forcing_lift is None:
+            forcing_lift = convolution(in_channels + len(modes) * coordinates, state_channels, 1)
+        self.in_channels, self.state_channels, self.out_channels = in_channels, state_channels, out_channels
+        self.axes, self.coordinates, self.padding = _AXES[len(modes)], coordinates, padding
+        self.forcing_lift = forcing_lift
+        self.block = SILVAFNODEQBlock(state_channels, modes=modes, **options) if block is None else block
+        self.branches = nn.ModuleList(branches)
+        self.decoder = None
+        if decoder_width is not None:
+            check_counts(decoder_width=decoder_width)
+            if readout is not None:
+                raise ValueError("decoder_width builds the readout; give one or the other.")
+            self.decoder = FourierLayer(state_channels, modes, pointwise_width)
+            hidden = convolution(state_channels, decoder_width, 1)
+            readout = nn.Sequential(hidden, nn.GELU(), convolution(decoder_width, out_channels, 1))
+        self.readout = convolution(state_channels, out_channels, 1) if readout is None else readout
+        self.config = resolve_config(config)
+
+    def lift(self, forcing_field: Tensor) -> Tensor:
+        """g, padded: the block's second argument."""
+        check_shape("forcing_field", forcing_field, "batch", self.in_channels, *self.axes)
+        grid = forcing_field.shape[2:]
+        if self.coordinates:
+            lines = [(torch.arange(size, dtype=torch.float64) / size).to(forcing_field) for size in grid]
+            positions = torch.stack(torch.meshgrid(*lines, indexing="ij"))
+            forcing_field = torch.cat((forcing_field, positions.expand(len(forcing_field), -1, *grid)), 1)
+        g = self.forcing_lift(forcing_field)
+        check_shape("forcing_lift(forcing_field)", g, len(forcing_field), self.state_channels, *self.axes)
+        return F.pad(g, [n for size in g.shape[:1:-1] for n in (0, self._cells(size))]) if self.padding else g
+
+    def forward(self, forcing_field: Tensor, *, z0: Tensor | None = None, return_result: bool = False) -> Any:
+        result = self._solve(self.lift(forcing_field), z0)
+        field = result.z
+        if self.decoder is not None:
+            field = self.decoder(_channels_last(field)).movedim(-1, 1).contiguous()
+        if self.padding:
+            field = field[(..., *map(slice, forcing_field.shape[2:]))]
+        output = self.readout(field)
+        return SILVAOperatorOutput(output, result.z, result) if return_result else output
+
+    def _cells(self, size: int) -> int:
+        return int(self.padding) if isinstance(self.padding, Integral) else round(self.padding * size)
+
+    def _solve(self, g: Tensor, z0: Tensor | None) -> SolverResult:
+        start = g if z0 is None else initial_state(z0, g)
+        block: Any = self.block
+        if not is_plain(block, SILVAFNODEQBlock):
+            return solve(Problem(_with_branches(block, list(self.branches)), start, (g,), 1), self.config)
+        check_shape("forcing_lift(forcing_field)", g, "batch", block.channels, *_AXES[len(block.modes)])
+        problem = block._problem(_channels_last(g))
+        if z0 is not None:
+            problem = replace(problem, start=_channels_last(start))
+        if self.branches:
+            branches = [lambda v, b=b: b(v.movedim(-1, 1).contiguous()).movedim(1, -1) for b in self.branches]
+            problem = Problem(_with_branches(problem.map, branches), problem.start, problem.args, 1)
+        result = solve(problem, self.config)
+        result.z, *result.states = (v.movedim(-1, 1).contiguous() for v in (result.z, *result.states))
+        return result
+
+
+def _with_branches(block: Callable[..., Tensor], branches: Sequence[Any]) -> Callable[..., Tensor]:
+    return lambda v, g: block(v, sum((branch(v) for branch in branches), g))
+
+
+def silva_fno_deq(**kwargs: Any) -> SILVAFNODEQ:
+    """A `SILVAFNODEQ`, from its constructor's keywords."""
+    return SILVAFNODEQ(**kwargs)
