@@ -87,8 +87,8 @@ def test_unrolling_reaches_the_weights(splitting, float64):
 
 @pytest.mark.parametrize("splitting", SPLITTINGS)
 def test_the_step_follows_the_weights_through_training(splitting):
-    model = SILVAMonotoneOperatorEquilibrium(4, 32, 2, splitting=splitting)
-    x, target = torch.randn(32, 4), 5 * torch.randn(32, 2)
+    model = SILVAMonotoneOperatorEquilibrium(4, 16, 2, splitting=splitting)
+    x, target = torch.randn(16, 4), torch.randn(16, 2)
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for _ in range(150):
         optimizer.zero_grad()

@@ -217,7 +217,7 @@ class Newton(Method):
     """Newton's method with per-sample backtracking: dense when small, GMRES when large."""
 
     name = "newton"
-    patience = 8
+    patience = 5
     reach = 1
     _DENSE_SIZE = 32
     _HALVINGS = 12

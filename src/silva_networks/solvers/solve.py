@@ -68,7 +68,9 @@ def _solve(problem: Problem, config: SolverConfig) -> SolverResult:
     precision = torch.autocast(device, enabled=False) if autocast else nullcontext()
     with torch.set_grad_enabled(unrolled), precision:
         if autocast:
-            problem = replace(problem, map=_under_autocast(problem.map, layout, autocast))
+            # Fast paths assume one dtype, so only the map itself can run under autocast.
+            cast = _under_autocast(problem.map, layout, autocast)
+            problem = replace(problem, map=cast, iteration=None, adjoint=None, linear=None)
         system, image = _prepare(problem, layout, config, unrolled)
         layout = system.layout
         eps = torch.finfo(autocast).eps if autocast and layout.eps > 1e-10 else layout.eps
