@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..operators.branches import NAMED_BRANCHES, Branch
+from ..operators.graph import Graph
 from ..operators.layer import Activation, initial_state, is_plain, layer_problem
 from ..operators.linear import Dense
-from ..solvers.checks import check_counts, check_shape
+from ..solvers.checks import check_choice, check_counts, check_shape
 from ..solvers.config import SolverConfig, resolve_config
 from ..solvers.problem import Problem
 from ..solvers.solve import solve
-
-_BRANCHES = ("self_term", "local", "global_term")
 
 
 class SILVALayer(nn.Module):
@@ -28,6 +28,8 @@ class SILVALayer(nn.Module):
     independent samples unless a local or global branch, or a graph, ties them together.
 
     Args:
+        local: A module, `graph` (the mean of a node's neighbours) or `graph_attention`.
+        global_term: A module, or the `mean` of or `attention` among the points of a graph or set.
         source: S, a linear map unless given.
     """
 
@@ -35,8 +37,8 @@ class SILVALayer(nn.Module):
         self,
         in_dim: int,
         hidden_dim: int,
-        local: nn.Module | None = None,
-        global_term: nn.Module | None = None,
+        local: nn.Module | str | None = None,
+        global_term: nn.Module | str | None = None,
         self_term: nn.Module | None = None,
         config: SolverConfig | None = None,
         activation: Activation = torch.tanh,
@@ -45,22 +47,21 @@ class SILVALayer(nn.Module):
     ) -> None:
         super().__init__()
         check_counts(in_dim=in_dim, hidden_dim=hidden_dim)
-        for name, branch in zip(_BRANCHES, (self_term, local, global_term), strict=True):
-            if branch is not None and not isinstance(branch, nn.Module):
-                raise TypeError(f"{name} must be a module or None; got {branch!r}.")
         if local is None and global_term is None and self_term is None:
             self_term = nn.Linear(hidden_dim, hidden_dim, bias=False)
             nn.init.orthogonal_(self_term.weight, gain=0.5)
         self.in_dim, self.hidden_dim = in_dim, hidden_dim
         self.source = nn.Linear(in_dim, hidden_dim) if source is None else source
-        self.self_term, self.local, self.global_term = self_term, local, global_term
+        self.self_term = _resolve("self_term", self_term, hidden_dim)
+        self.local = _resolve("local", local, hidden_dim)
+        self.global_term = _resolve("global_term", global_term, hidden_dim)
         self.activation = activation
         self.config = resolve_config(config)
 
     def forward(
         self,
         x: Tensor,
-        edge_index: Tensor | None = None,
+        edge_index: Graph | None = None,
         edge_attr: Tensor | None = None,
         batch: Tensor | None = None,
         z0: Tensor | None = None,
@@ -82,8 +83,8 @@ class SILVALayer(nn.Module):
         if pointwise and is_plain(linear, nn.Linear) and linear.weight.shape == (self.hidden_dim,) * 2:
             offset = injection if linear.bias is None else injection + linear.bias
             return layer_problem(Dense(linear.weight), self.activation, offset, z0, batch_dims)
-        modules = {name: getattr(self, name) for name in _BRANCHES}
-        branches = {name: _bind(m, graph) for name, m in modules.items() if m is not None}
+        modules = {name: getattr(self, name) for name in NAMED_BRANCHES}
+        branches = {name: _bind(m, injection, graph) for name, m in modules.items() if m is not None}
 
         def transition(z: Tensor, total: Tensor) -> Tensor:
             for name, branch in branches.items():
@@ -100,6 +101,17 @@ class SILVALayer(nn.Module):
         return Problem(transition, initial_state(z0, injection), (injection,), batch_dims * independent)
 
 
-def _bind(branch: nn.Module, graph: dict[str, Any]) -> Callable[[Tensor], Tensor]:
+def _resolve(role: str, branch: nn.Module | str | None, dim: int) -> nn.Module | None:
+    if isinstance(branch, str) and NAMED_BRANCHES[role]:
+        check_choice(role, branch, NAMED_BRANCHES[role])
+        return NAMED_BRANCHES[role][branch](dim)
+    if branch is not None and not isinstance(branch, nn.Module):
+        raise TypeError(f"{role} must be a module or None; got {branch!r}.")
+    return branch
+
+
+def _bind(branch: nn.Module, like: Tensor, graph: dict[str, Any]) -> Callable[[Tensor], Tensor]:
+    if isinstance(branch, Branch) and is_plain(branch, type(branch)):
+        return branch.bind(like, **graph)
     names = inspect.signature(branch.forward).parameters
     return partial(branch, **{k: v for k, v in graph.items() if k in names and v is not None})

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..solvers.checks import check_choice, check_counts, check_shape
 from .linear import LinearMap
@@ -47,6 +47,7 @@ class SILVAGraph(LinearMap):
             check_counts(0, num_nodes=num_nodes)
         self.from_edges = graph.layout == torch.strided and graph.dtype in (torch.int32, torch.int64)
         self.from_edges &= graph.ndim != 2 or len(graph) == 2 or len(graph) != graph.shape[1]
+        self._transposed = False
         with torch.inference_mode(False):
             if self.from_edges:
                 self.num_nodes, edges = _count_nodes(graph, num_nodes), graph
@@ -80,10 +81,10 @@ class SILVAGraph(LinearMap):
         self._set(self.accumulate(weights, "edge_weight" if self.from_edges else "The graph's entries"))
         self._learned = learned
 
-    def _set(self, values: Tensor, radius: float | None = None) -> None:
-        self.values, self._radius, self._transposed = values, radius, False
-        self._kernel = Kernel(self.pattern, values)
-        self._learned = None
+    def _set(self, values: Tensor) -> None:
+        self.values, self._kernel = values, Kernel(self.pattern, values)
+        self._radius: float | None = None
+        self._learned: Tensor | None = None
         self._derived: dict[object, SILVAGraph] = {}
 
     def _for(self, like: Tensor) -> SILVAGraph:
@@ -116,7 +117,6 @@ class SILVAGraph(LinearMap):
             values = values.index_add(0, self._diagonal, diagonal.expand(self.num_nodes))
         other = copy.copy(self)
         other._set(values)
-        other._transposed = self._transposed
         return other
 
     def derive(self, key: object, build: Callable[[], SILVAGraph]) -> SILVAGraph:
@@ -140,11 +140,11 @@ class SILVAGraph(LinearMap):
         return self.derive((normalization, self_loops), lambda: self._normalize(normalization, self_loops))
 
     def _normalize(self, normalization: str, self_loops: bool) -> SILVAGraph:
-        values, (rows, columns) = self.values, self._ends()
+        values, (rows, columns) = self.values, self.ends
         if self_loops:
             missing = values.index_select(0, self._diagonal) == 0
             values = values.index_add(0, self._diagonal, missing.to(values.dtype))
-        degree = values.new_zeros(self.num_nodes).index_add(0, rows, values.abs())
+        degree = self.incoming(values.abs())
         degree = torch.where(degree > 0, degree, 1)
         if normalization == "row":
             values = values / degree.index_select(0, rows)
@@ -155,9 +155,24 @@ class SILVAGraph(LinearMap):
         graph._radius = 1.0
         return graph
 
-    def _ends(self) -> tuple[Tensor, Tensor]:
+    @property
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """Each entry's destination and source."""
         rows, columns = self.pattern.rows, self.pattern.columns
         return (columns, rows) if self._transposed else (rows, columns)
+
+    def incoming(self, values: Tensor) -> Tensor:
+        """Each node's sum over its incoming entries."""
+        return values.new_zeros(self.num_nodes).index_add_(0, self.ends[0], values)
+
+    def sample(self, receivers: Tensor, senders: Tensor) -> Tensor:
+        """For each entry, its destination's row of `receivers` times its source's row of `senders`."""
+        pair = (senders, receivers) if self._transposed else (receivers, senders)
+        return self.pattern.sample(*(rows.to(self.values.dtype) for rows in pair))
+
+    def in_degree(self) -> Tensor:
+        """How many edges reach each node: duplicates count, and the zeros of a matrix do not."""
+        return self.incoming(self.accumulate(None) if self.from_edges else (self.values != 0).float())
 
     def __call__(self, z: Tensor) -> Tensor:
         return self._multiply(z, None)
@@ -224,8 +239,7 @@ class SILVAGraph(LinearMap):
             )
 
         # These starts are exact for row and for symmetric normalisations of unweighted graphs.
-        counts = absolute.values.new_zeros(self.num_nodes)
-        counts.index_add_(0, self._ends()[0], (absolute.values != 0).double())
+        counts = self.incoming((absolute.values != 0).double())
         x = torch.stack((torch.ones_like(counts), counts.clamp_min(1).sqrt()), 1)
         image = product(x)
         bound = largest(image / x)
@@ -235,6 +249,14 @@ class SILVAGraph(LinearMap):
             bound = largest(image / x)
         bound = bound.amin(1).to(self.values.dtype)
         return bound[0] if batch is None else bound
+
+
+Graph = Tensor | SILVAGraph
+
+
+def check_features(name: str, x: Tensor, source: object = None) -> None:
+    """One row a node, as wide as `source` needs if that is linear."""
+    check_shape(name, x, "nodes", source.in_features if isinstance(source, nn.Linear) else "features")
 
 
 class Propagation(LinearMap):

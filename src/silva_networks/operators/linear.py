@@ -48,6 +48,48 @@ class Dense(LinearMap):
         return torch.addmm(offset, z, self._right) if z.ndim == 2 else self(z) + offset
 
 
+class LowRank(LinearMap):
+    """shift·I + left·rightᵀ along the last axis of a matrix, without forming it."""
+
+    def __init__(self, shift: float, left: Tensor, right: Tensor) -> None:
+        self.shift, self.left, self.right = shift, left, right
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return torch.addmm(z, z @ self.right, self.left.T, beta=self.shift)
+
+    @property
+    def T(self) -> LowRank:
+        return LowRank(self.shift, self.right, self.left)
+
+    @torch.no_grad()
+    def core(self) -> Tensor:
+        """A small matrix with the same singular values and field of values, if `left` and `right`
+        span one subspace: the map on that subspace and on one direction outside it."""
+        left, right = at_least_float32(self.left), at_least_float32(self.right)
+        basis = torch.linalg.qr(torch.cat((right, right[:, :1]), 1))[0]
+        with torch.autocast(left.device.type, enabled=False):
+            core = (basis.T @ left) @ (right.T @ basis)
+        core.diagonal().add_(self.shift)
+        return core
+
+
+class Sum(LinearMap):
+    def __init__(self, *terms: LinearMap) -> None:
+        self.terms, self.trusted = terms, all(term.trusted for term in terms)
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return Sum(*self.terms[1:]).affine(z, self.terms[0](z))
+
+    def affine(self, z: Tensor, offset: Tensor) -> Tensor:
+        for term in self.terms:
+            offset = term.affine(z, offset)
+        return offset
+
+    @property
+    def T(self) -> Sum:
+        return Sum(*(term.T for term in self.terms))
+
+
 class FunctionMap(LinearMap):
     """A user's linear function of tensors shaped `like`, transposed by autograd if `transposable`."""
 
@@ -91,6 +133,17 @@ def operator_norm(
     for _ in range(steps):
         vector = transpose(forward(vector / vector.norm().clamp_min(tiny)))
     return float(vector.norm().sqrt())
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def spectral_norm(matrix: Tensor) -> Tensor:
+    """The 2-norm, exact and differentiable."""
+    if not matrix.detach().sum().isfinite():
+        raise ValueError("The recurrent weights must be finite; got NaN or infinity. Training has diverged.")
+    return torch.linalg.svdvals(at_least_float32(matrix))[0]
 
 
 def definite_inverse(matrix: Tensor) -> Tensor:

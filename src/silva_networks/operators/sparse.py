@@ -74,58 +74,54 @@ class Pattern:
     def dense(self, values: Tensor) -> Tensor:
         return values.new_zeros(self.size, self.size).index_put((self.rows, self.columns), values)
 
-    def matrix(self, values: Tensor) -> Tensor:
-        """Whichever of the two layouts multiplies faster."""
-        return self.dense(values) if len(values) > _DENSE_FILL * self.size**2 else self.csr(values)
-
-    def row_sums(self, values: Tensor) -> Tensor:
-        return values.new_zeros(self.size).index_add(0, self.rows, values)
-
-    def column_sums(self, values: Tensor) -> Tensor:
-        return values.new_zeros(self.size).index_add(0, self.columns, values)
-
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         """The entries of left @ rightᵀ, without the rest of that product."""
         return _Sample.apply(left, right, self)
 
 
 class Kernel:
-    """A pattern with constant values, and the matrices that multiply by it and by its transpose."""
+    """A pattern with constant values, ready to multiply by them and by their transpose."""
 
     def __init__(self, pattern: Pattern, values: Tensor) -> None:
         self.pattern, self.values = pattern, values.detach()
 
     @kept
-    def matrix(self) -> Tensor:
-        return self.pattern.matrix(self.values)
+    def dense(self) -> Tensor | None:
+        full = len(self.values) > _DENSE_FILL * self.pattern.size**2
+        return self.pattern.dense(self.values) if full else None
 
     @kept
-    def transpose(self) -> Tensor:
+    def transpose(self) -> Kernel:
         pattern, order = self.pattern.mirror
-        return (pattern or self.pattern).matrix(self.values.index_select(0, order))
+        return Kernel(pattern or self.pattern, self.values.index_select(0, order))
 
     @kept
     def is_symmetric(self) -> bool:
-        pattern, order = self.pattern.mirror
-        if pattern is not None:  # Stored zeros may lack a reverse.
-            present = self.values != 0
-            rows, columns = self.pattern.rows[present], self.pattern.columns[present]
-            return (
-                not present.all()
-                and Kernel(Pattern(pattern.size, rows, columns), self.values[present]).is_symmetric
-            )
-        mirrored = self.values.index_select(0, order)
-        return torch.allclose(mirrored, self.values, rtol=8 * torch.finfo(mirrored.dtype).eps, atol=0)
+        pattern, values = self.pattern, self.values
+        if self.transpose.pattern is pattern:
+            return torch.allclose(self.transpose.values, values, 8 * torch.finfo(values.dtype).eps, 0)
+        if (present := values != 0).all():
+            return False
+        nonzero = Pattern(pattern.size, pattern.rows[present], pattern.columns[present])
+        return Kernel(nonzero, values[present]).is_symmetric  # Stored zeros need no reverse.
 
     def multiply(self, values: Tensor, z: Tensor, offset: Tensor | None, transposed: bool) -> Tensor:
         """The matrix times z, plus offset. `values` are the kernel's own, with their history."""
         if torch.is_grad_enabled():
             return _Product.apply(values, z, offset, self, transposed)
-        matrix = self.transpose if transposed else self.matrix
+        product = (self.transpose if transposed else self)._times(z)
+        return product if offset is None else product.add_(offset)
+
+    def _times(self, z: Tensor) -> Tensor:
+        pattern, matrix = self.pattern, self.dense
+        if matrix is None and z.is_cpu and z.dtype == torch.float32 and z.numel():
+            # The same CSR product, by a kernel that prefetches rows: faster once z outgrows the cache.
+            rows = z.detach().contiguous()
+            return torch.embedding_bag(
+                rows, pattern.columns, pattern.starts, False, 0, False, self.values, True
+            )[0]
         out = z.new_empty(z.shape)  # With `out`, autocast leaves the product alone.
-        if offset is None:
-            return torch.addmm(out, matrix, z, beta=0, out=out)
-        return torch.addmm(offset, matrix, z, out=out)
+        return torch.addmm(out, pattern.csr(self.values) if matrix is None else matrix, z, beta=0, out=out)
 
 
 class _Product(torch.autograd.Function):

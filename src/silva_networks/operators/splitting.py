@@ -14,6 +14,7 @@ from functools import cached_property, partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..solvers.problem import Iteration, Map, Problem
 from .layer import RELU, Activation, known_activation, layer_problem
@@ -34,6 +35,8 @@ class MonotoneOperator:
         reflection: For a step α, the map 2V − I.
         like: A tensor that W accepts, as small as it may be.
         setup_steps: The cost of building the reflection, in applications of W.
+        exact: Whether the reflection is exact. If not, it is applied to residuals alone, where its
+            error cannot move the fixed point; the state must then be one coupled system.
     """
 
     weight: LinearMap
@@ -41,6 +44,7 @@ class MonotoneOperator:
     reflection: Callable[[float], LinearMap]
     like: Tensor
     setup_steps: float = 0.0
+    exact: bool = True
 
     @cached_property
     def typical(self) -> float:
@@ -97,18 +101,23 @@ def monotone_problem(
         alpha, rate = 1.0, None
     reflection: LinearMap | None = None
 
+    def update(s: Tensor, b: Tensor) -> Tensor:
+        return weight.affine(prox(s), b)
+
     def forward() -> Iteration:
         nonlocal reflection
         reflection = operator.reflection(alpha) if reflecting else None
         s = offset if z0 is None else weight.affine(problem.start, offset)
         if not relu:
-            step = _relaxed(lambda s, b: weight.affine(prox(s), b), reflection, alpha)
-            return Iteration(step, s, (offset,), lambda s, b: prox(s))
+            return Iteration(_relaxed(update, reflection, alpha), s, (offset,), lambda s, b: prox(s))
         start = alpha * s if z0 is None else torch.lerp(problem.start, s, alpha)
         if reflection is None:
             return Iteration(
                 lambda z, b: torch.lerp(z, weight.affine(z, b), alpha).relu_(), start.relu(), (offset,)
             )
+        if not operator.exact:
+            step = _reflected(update, reflection, alpha, lambda u: F.leaky_relu(u, 1 / alpha))
+            return Iteration(step, start, (offset,), lambda u, b: u.relu())
         reflect = reflection.affine  # For ReLU, 2·prox(u) − u is |u|.
         constant = alpha * reflect(offset, offset)
         return Iteration(
@@ -129,6 +138,11 @@ def monotone_problem(
             step = _relaxed(backward.map, transposed, alpha)
             return replace(backward, iteration=lambda: Iteration(step, g, backward.args))
         # Here u = αv + (1 − α)·prox′ v, and the reflection of u is ±u.
+        if not operator.exact:
+            scale = image.sign().mul_(1 - 1 / alpha).add_(1 / alpha)
+            step = _reflected(backward.map, transposed, alpha, scale.mul)
+            iteration = Iteration(step, g / scale, backward.args, lambda u, *_: scale * u)
+            return replace(backward, iteration=lambda: iteration)
         sign = image.sign().mul_(2).sub_(1)
         iteration = Iteration(
             lambda u, c, sign: transposed.affine(sign * u, c),
@@ -148,5 +162,16 @@ def _relaxed(update: Map, reflection: LinearMap | None, alpha: float) -> Map:
         residual = update(s, *args) - s
         move = residual if reflection is None else reflection.affine(residual, residual)
         return s.add(move, alpha=min(alpha, 1.0))
+
+    return step
+
+
+def _reflected(update: Map, reflection: LinearMap, alpha: float, preactivation: Activation) -> Map:
+    """Peaceman-Rachford in its own variable u, as a move along the residual."""
+
+    def step(u: Tensor, *args: Tensor) -> Tensor:
+        s = preactivation(u)
+        residual = update(s, *args) - s
+        return u.add(reflection.affine(residual, residual), alpha=alpha)
 
     return step
