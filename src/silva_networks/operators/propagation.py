@@ -169,9 +169,8 @@ class LinearPropagation:
         # Diagonalising M must cost less than the plain steps that it saves.
         repays = len(self.channels) <= max(128, self.graph.num_nodes // 2)
         stepwise = config.indexing or config.backward_mode in ("unrolled", "shine")
-        start = plain.start
-        if closed or (repays and config.solver == "auto" and config.max_iter is None and not stepwise):
-            start = self._improve(plain, z0 is not None, config.tol, closed)
+        solved = closed or (repays and config.solver == "auto" and config.max_iter is None and not stepwise)
+        start = self._improve(plain, z0 is not None, config.tol, closed) if solved else plain.start
 
         def adjoint(backward: Problem, image: Tensor) -> Problem:
             assert plain.adjoint is not None
@@ -181,7 +180,7 @@ class LinearPropagation:
                 return replace(backward, start=self._inverse(self.graph.T, backward.start, tol, closed))
             return backward
 
-        return replace(plain, start=start, adjoint=adjoint)
+        return replace(plain, start=start, adjoint=adjoint, solved=solved)
 
     @torch.no_grad()
     def _improve(self, problem: Problem, warm: bool, tol: float | None, closed: bool) -> Tensor:

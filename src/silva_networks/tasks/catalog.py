@@ -55,7 +55,7 @@ def _all(location: str, families: str) -> dict[str, str]:
 
 
 _GRAPH_ROOT = "a PyTorch Geometric root folder"
-_NODE_FAMILIES = "mgnni eignn ignn mignn"
+_NODE_FAMILIES = "eignn mgnni ignn mignn"
 
 TASKS = {
     task.name: task
@@ -80,12 +80,12 @@ TASKS = {
             )
             for name in ("cora", "citeseer", "texas", "wisconsin", "cornell", "chameleon")
         ),
-        Task("chains", "a class carried along generated paths", _all("nodes:chains", "eignn")),
+        Task("chains", "a class carried along generated paths", _all("chains:chains", "eignn")),
         *(
             Task(
                 name,
                 f"graph classes in {name.upper()}, ten folds",
-                _all("molecules:classify", "ignn"),
+                _all("molecules:classify", "eignn mgnni ignn"),
                 _GRAPH_ROOT,
             )
             for name in ("mutag", "proteins")

@@ -1,0 +1,140 @@
+"""The graph tasks, on tiny data sets written in PyTorch Geometric's raw formats."""
+
+import pickle
+from collections import defaultdict
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+
+from silva_networks.tasks.catalog import TASKS, TaskError, make_request
+from silva_networks.tasks.chains import chains
+from silva_networks.tasks.graph_data import load_graphs
+from silva_networks.tasks.training import fit
+
+
+def words(nodes):
+    """Three classes, each with a word of its own, and a word that all share."""
+    labels = np.arange(nodes) % 3
+    return np.c_[np.eye(3)[labels], np.ones(nodes)].astype(np.float32), labels
+
+
+def write_pages(root, task, folder):
+    raw, (x, labels) = root / folder, words(30)
+    raw.mkdir(parents=True)
+    rows = "".join(f"{i}\t{','.join(map(str, x[i]))}\t{labels[i]}\n" for i in range(30))
+    (raw / "out1_node_feature_label.txt").write_text("header\n" + rows)
+    (raw / "out1_graph_edges.txt").write_text(
+        "header\n" + "".join(f"{i}\t{(i + 3) % 30}\n" for i in range(30))
+    )
+    for split in range(10):
+        part = np.roll(np.arange(30), split) // 10
+        masks = {f"{name}_mask": part == index for index, name in enumerate(("train", "val", "test"))}
+        np.savez(raw / f"{task}_split_0.6_0.2_{split}.npz", **masks)
+
+
+def write_cora(root):
+    raw, (x, labels) = root / "Cora/raw", words(540)
+    raw.mkdir(parents=True)
+    parts = {"graph": defaultdict(list, {node: [(node + 3) % 540] for node in range(540)})}
+    for prefix, rows in (("", slice(12)), ("all", slice(520)), ("t", slice(520, None))):
+        parts[f"{prefix}x"], parts[f"{prefix}y"] = scipy.sparse.csr_matrix(x[rows]), np.eye(3)[labels[rows]]
+    for name, value in parts.items():
+        (raw / f"ind.cora.{name}").write_bytes(pickle.dumps(value, protocol=2))
+    (raw / "ind.cora.test.index").write_text("".join(f"{node}\n" for node in range(520, 540)))
+
+
+def write_molecules(root):
+    """Forty paths of three nodes, sorted by class; the middle node's label is the class."""
+    raw, graphs = root / "MUTAG/raw", np.arange(40)
+    raw.mkdir(parents=True)
+    files = {
+        "A": (3 * graphs[:, None, None] + [[1, 2], [2, 1], [2, 3], [3, 2]]).reshape(-1, 2),
+        "graph_indicator": graphs.repeat(3) + 1,
+        "graph_labels": graphs // 20,
+        "node_labels": np.outer(graphs // 20, [0, 1, 0]).flatten(),
+    }
+    for name, values in files.items():
+        np.savetxt(raw / f"MUTAG_{name}.txt", values, fmt="%d", delimiter=", ")
+
+
+def experiments(task, root, family=None, epochs=None):
+    request = make_request(task, family, root, epochs=epochs)
+    return TASKS[task].load(request.family)(request)
+
+
+def accuracy(experiment, epochs):
+    experiment.recipe = replace(experiment.recipe, epochs=epochs)
+    return fit(experiment).metrics["test_accuracy"]
+
+
+@pytest.mark.parametrize("family", TASKS["cora"].families)
+def test_a_citation_graph_is_learned_and_its_folder_left_alone(tmp_path, family):
+    write_cora(tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+    (experiment,) = experiments("cora", tmp_path, family)
+    assert accuracy(experiment, 15) == 1
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("task", "folder"), [("texas", "texas/raw"), ("chameleon", "chameleon/geom_gcn/raw")]
+)
+def test_ten_splits_of_pages(tmp_path, task, folder):
+    write_pages(tmp_path, task, folder)
+    splits = list(experiments(task, tmp_path))
+    assert len({tuple(split.test[0][2].tolist()) for split in splits}) == 10
+    assert accuracy(splits[3], 20) == 1
+
+
+def test_page_features_use_only_training_labels(tmp_path):
+    write_pages(tmp_path, "texas", "texas/raw")
+    before = next(experiments("texas", tmp_path)).train[0][0]
+    path = tmp_path / "texas/raw/out1_node_feature_label.txt"
+    lines = path.read_text().splitlines()
+    path.write_text("\n".join(lines[:11] + [line[:-1] + "0" for line in lines[11:]]) + "\n")
+    assert torch.equal(next(experiments("texas", tmp_path)).train[0][0], before)
+
+
+@pytest.mark.parametrize("family", TASKS["mutag"].families)
+def test_molecules_are_learned_beside_a_gin(tmp_path, family):
+    write_molecules(tmp_path)
+    (fold,) = islice(experiments("mutag", tmp_path, family, epochs=12), 1)
+    assert sorted(fold.test[0][-1].tolist()) == sorted(fold.validation[0][-1].tolist()) == [0, 0, 1, 1]
+    assert fold.data["split"]["train"] == 32
+    metrics = fit(fold).metrics
+    assert metrics["test_accuracy"] == metrics["gin_test_accuracy"] == 1
+
+
+def test_the_class_reaches_the_end_of_a_chain():
+    (experiment,) = chains(make_request("chains"), length=20)
+    assert accuracy(experiment, 10) == 1
+
+
+@pytest.mark.parametrize("task", ["cora", "citeseer", "cornell", "chameleon", "proteins"])
+def test_a_missing_folder_is_an_error_and_not_a_download(tmp_path, task):
+    with pytest.raises(TaskError, match="raw.* is missing"):
+        next(experiments(task, tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_pickle_that_names_a_function_is_not_run(tmp_path):
+    class Maker:
+        def __reduce__(self):
+            return (tmp_path / "made").mkdir, ()
+
+    write_cora(tmp_path)
+    (tmp_path / "Cora/raw/ind.cora.graph").write_bytes(pickle.dumps(Maker()))
+    with pytest.raises(TaskError, match="it would run"):
+        load_graphs(tmp_path, "cora")
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_damaged_file_is_a_task_error(tmp_path):
+    write_pages(tmp_path, "texas", "texas/raw")
+    (tmp_path / "texas/raw/out1_graph_edges.txt").write_text("header\n0\tone\n")
+    with pytest.raises(TaskError, match="does not hold the raw files"):
+        load_graphs(tmp_path, "texas")
