@@ -23,6 +23,8 @@ class Case:
         sample: The inputs of one sample, whose output must be that row of the batch's. None where
             rows are coupled; the family's own tests then cover batches.
         call: Gives the tensor to check.
+        solves: Whether it solves to a tolerance, and not by a fixed number of steps.
+        exact: Whether its gradient is the derivative of its output. If not, its own tests say what is.
     """
 
     family: str
@@ -35,6 +37,8 @@ class Case:
     attributes: dict[str, str] = field(default_factory=dict)
     sample: Callable[[list, int], list] | None = _along_rows
     call: Callable[..., torch.Tensor] = lambda model, *inputs, **keywords: model(*inputs, **keywords)
+    solves: bool = True
+    exact: bool = True
 
     def __str__(self):
         return f"{self.family}-{self.label}"

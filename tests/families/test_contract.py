@@ -16,6 +16,7 @@ from silva_networks.solvers import solve as engine
 
 FILES = sorted((Path(__file__).parents[1] / "cases").glob("*.py"))
 CASES = [case for path in FILES for case in runpy.run_path(str(path))["CASES"]]
+EXACT = [case for case in CASES if case.exact]
 
 
 @pytest.fixture(params=CASES, ids=str)
@@ -77,10 +78,11 @@ def test_converges_as_constructed(case, training):
     with silva.SolveRecorder() as health:
         output, gradients = Trial(case).with_gradients(build(case, perturb=0).train(training))
     assert all(value.isfinite().all() for value in (output, *gradients))
-    assert health.forward.solves > 0
+    assert health.forward.solves > 0 or not case.solves
     assert health.forward.failed == health.backward.failed == 0
 
 
+@pytest.mark.parametrize("case", EXACT, ids=str)
 def test_gradients_match_finite_differences(case, float64):
     model, trial = build(case), Trial(case)
     for leaf, gradient in zip(trial.leaves(model), trial.gradients(model), strict=True):
@@ -89,6 +91,7 @@ def test_gradients_match_finite_differences(case, float64):
         assert_close((gradient * direction).sum(), expected, rtol=2e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("case", EXACT, ids=str)
 def test_second_derivatives_match_finite_differences(case, float64):
     model, trial = build(case), Trial(case)
     leaves = trial.leaves(model)
@@ -132,6 +135,8 @@ def test_a_sample_does_not_depend_on_its_batch_mates(case, float64):
 
 def test_after_aggressive_training_it_converges_or_says_so(case):
     model, trial = build(case), Trial(case)
+    if not list(model.parameters()):
+        pytest.skip("nothing to train")
     optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
     target = 5 * torch.randn_like(trial(model))
     with silva.SolveRecorder() as health:

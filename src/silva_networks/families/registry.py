@@ -135,6 +135,33 @@ FAMILIES = (
         "x = x / (1 + τx ⊙ ∇Ψ(x))",
         aliases=("deq_md", "poisson_mirror_deq"),
     ),
+    Family(
+        "silva_homotopy_equilibrium",
+        "homotopy:SILVAHomotopyEquilibrium",
+        "ż = T(z) − z, a continuation path, or a learned velocity",
+        aliases=("homoode", "homotopy_deq"),
+    ),
+    Family(
+        "silva_distributional_deq",
+        "distributional:SILVADistributionalDEQ",
+        "Z = F(Z, X) as measures, by particle descent",
+        aliases=("ddeq", "distributional_deq"),
+        scaled=lambda _: {"pairwise_chunk_size": 256},
+    ),
+    Family(
+        "silva_physics_informed_equilibrium",
+        "physics_informed:SILVAPhysicsInformedEquilibrium",
+        "z = f(z, t), with ż = (I − J)⁻¹∂f/∂t in the loss",
+        aliases=("pideq", "physics_informed_deq"),
+        scaled=lambda _: {"derivative_mode": "matrix_free"},
+    ),
+    Family(
+        "silva_implicit_dae_step",
+        "dae:SILVAImplicitDAEStep",
+        "an implicit Runge-Kutta step of ẏ = f(y, z), 0 = g(y, z)",
+        aliases=("dae_pinn", "implicit_rk_dae"),
+        scaled=lambda _: {"linear_solver": "gmres"},
+    ),
 )
 
 _BUDGETS = {"full": (None, None), "workstation": (35, 50), "smoke": (12, 20)}

@@ -38,7 +38,7 @@ def iterate(
     strategy = Strategy(solver, config, system, max(goal.tol or goal.default_tol, goal.floor))
     if x.numel() == 0:
         counts = np.zeros(len(x), dtype=np.int64)
-        record = SolveRecord(strategy.name, 0, 0, [0.0], [0], counts, counts, counts * 0.0)
+        record = SolveRecord(strategy.name, 0, 0, [0.0], [0], counts, counts, np.zeros(len(x)))
         return Outcome(x, record, strategy.method, [x for _ in keep_at])
     stops = sorted({*keep_at, goal.budget or np.inf})
     step = strategy.head_start(stops[0])
@@ -127,7 +127,7 @@ def _merge(finished: Tensor | None, answers: Tensor, monitor: Monitor) -> Tensor
 
 def _worth_shrinking(monitor: Monitor, x: Tensor) -> bool:
     """Cutting the batch copies it, so wait until that saves a good deal of work."""
-    leaving = len(x) - np.count_nonzero(monitor.open)
+    leaving = len(x) - int(np.count_nonzero(monitor.open))
     if 4 * leaving < len(x):
         return False
     steps = monitor.remaining

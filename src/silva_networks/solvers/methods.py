@@ -84,6 +84,8 @@ class Anderson(Method):
     """
 
     name = "anderson"
+    _residual: Tensor
+    _target: Tensor
 
     def __init__(self, damping: float, history: int, ridge: float | None, period: int | None) -> None:
         self.damping, self.history, self.ridge, self.period = damping, history, ridge, period

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,29 @@ def pullback(output: Tensor, point: Tensor, create_graph: bool = False) -> Produ
         return torch.zeros_like(point) if grad is None else grad
 
     return product
+
+
+@contextmanager
+def outside_inference() -> Iterator[None]:
+    """Turns `inference_mode` into `no_grad`, for code that takes Jacobian products of its own."""
+    differentiate = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
+        yield
+
+
+def pushforward(function: Product, point: Tensor) -> Product:
+    """v ↦ Jv for `function` at `point`. Jᵀw is linear in w, so its own pullback is J.
+
+    If autograd is on both here and at the product, the product is differentiable.
+    """
+    tracked = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        # A copy, so that J leaves out any other use that the function makes of the point.
+        point = (point if tracked else point.detach()).clone().requires_grad_()
+        image = function(point)
+        probe = torch.zeros_like(image, requires_grad=True)
+        transposed = pullback(image, point, True)(probe)
+    return lambda v: pullback(transposed, probe, tracked and torch.is_grad_enabled())(v)
 
 
 def _nodes(names: str) -> frozenset[str]:

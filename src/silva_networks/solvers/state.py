@@ -25,6 +25,7 @@ class Layout:
     """Packs states shaped like `state` into a (samples, size) matrix of at least float32."""
 
     def __init__(self, state: State, batch_dims: int) -> None:
+        self._tree: Any
         parts, self._tree = ([state], None) if isinstance(state, Tensor) else pytree.tree_flatten(state)
         if not parts or not all(isinstance(p, Tensor) and p.is_floating_point() for p in parts):
             got = [p.dtype if isinstance(p, Tensor) else type(p).__name__ for p in parts]

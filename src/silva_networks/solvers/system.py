@@ -87,7 +87,7 @@ class System:
 
     def plain(self, z: Tensor) -> System | None:
         """The problem from `z` on without its other iteration, if it has one."""
-        if not self.measures_apart:
+        if self._iteration is None:
             return None
         system = System(replace(self.problem, start=self.layout.unpack(z)), self.layout, None, False)
         system.evaluations = self.evaluations

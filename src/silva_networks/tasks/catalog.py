@@ -60,7 +60,9 @@ _NODE_FAMILIES = "eignn mgnni ignn mignn"
 TASKS = {
     task.name: task
     for task in (
-        Task("digits", "8 × 8 digits, from scikit-learn", _all("images:digits", "mondeq silva_layer")),
+        Task(
+            "digits", "8 × 8 digits, from scikit-learn", _all("images:digits", "mondeq silva_layer homoode")
+        ),
         Task(
             "mnist",
             "MNIST digits",
@@ -108,6 +110,18 @@ TASKS = {
         ),
         Task("distill", "a diffusion teacher's noise-to-image map", _all("distill:distill", "get")),
         Task("deblur", "photographs blurred and photon-limited", _all("deblur:deblur", "deq_md")),
+        Task(
+            "point-clouds",
+            "MNIST digits as sets",
+            _all("point_clouds:point_clouds", "ddeq"),
+            "a folder that holds MNIST/raw",
+        ),
+        Task("van-der-pol", "an oscillator, from its equation", _all("oscillator:oscillator", "pideq")),
+        Task(
+            "power-network",
+            "a stiff DAE's steps, from its equations",
+            _all("power_network:power_network", "dae_pinn"),
+        ),
     )
 }
 

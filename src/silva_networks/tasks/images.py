@@ -24,7 +24,9 @@ def _classifier(family: str, pixels: int) -> tuple[nn.Module, dict[str, Any]]:
         nn.utils.parametrizations.spectral_norm(layers["equilibrium"].get_submodule("self_term"))
         layers["readout"] = nn.Linear(_WIDTH, 10)
     else:
-        layers["equilibrium"], constructor = build_family(family, in_dim=pixels, state_dim=_WIDTH, out_dim=10)
+        sizes = {"in_dim": pixels, "state_dim": _WIDTH, "out_dim": 10}
+        options = {"path": "learned"} if family == "homoode" else {}
+        layers["equilibrium"], constructor = build_family(family, **sizes, **options)
     return nn.Sequential(layers), constructor
 
 

@@ -54,7 +54,10 @@ def run(request: Request, out: Path, report: Callable[[Progress], None] = lambda
         "constructor": experiment.constructor,
         "model": repr(experiment.model),
         "data": experiment.data,
-        "training": {**asdict(experiment.recipe), "objective": vars(experiment.objective)},
+        "training": {
+            **asdict(experiment.recipe),
+            "objective": {k: v for k, v in vars(experiment.objective).items() if k[0] != "_"},
+        },
         "solver": next((config for config in configs if isinstance(config, SolverConfig)), None),
         "solves": {
             name: {**asdict(totals), "mean_iterations": totals.mean_iterations}
@@ -75,7 +78,7 @@ def run(request: Request, out: Path, report: Callable[[Progress], None] = lambda
     text = json.dumps(record, indent=2, ensure_ascii=False, default=_describe)
     files = experiment.files(experiment.model)
     _write(out, {**files, WEIGHTS: safetensors.torch.save(_flatten(weights)), RECORD: text.encode() + b"\n"})
-    return json.loads(text)  # type: ignore[no-any-return]
+    return json.loads(text)
 
 
 def _check_folder(out: Path) -> None:

@@ -1,0 +1,143 @@
+"""DAE-PINN on a three-bus power network (Moya and Lin, 2021).
+
+Two networks give all the stages of a Gauss step at once. They learn from the Runge-Kutta equations
+and the constraint alone; our own Newton steps provide only the reference that they are tested on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..operators.tableaus import collocation_tableau
+from .catalog import Request
+from .experiment import Batches, Experiment, Metrics, Objective, Recipe, build_family
+
+NAMES = ("omega1", "omega2", "delta2", "delta3", "voltage")
+START = (0.0, 0.0, 0.1, 0.1)
+_STEP, _STEPS, _STAGES = 0.1, 80, 32
+# The equation for δ₃ is a thousand times stiffer than the others.
+_EQUATION_SCALES = (1.0, 1.0, 1.0, 1e-2)
+
+
+def dynamics(y: Tensor, z: Tensor) -> Tensor:
+    (omega1, omega2, delta2, delta3), voltage = y.unbind(-1), z[..., 0]
+    exchange = 10.5 * voltage * torch.sin(delta2 - delta3)
+    p = 10.71 * delta2.sin() + exchange - 2
+    q = 10.2 * voltage * delta3.sin() - exchange + 3
+    rates = (
+        (p + q - 0.05 * omega1) / 0.052,
+        (-0.05 * omega2 - p) / 0.0531,
+        omega2 - omega1,
+        -omega1 - 200 * q,
+    )
+    return torch.stack(rates, -1)
+
+
+def constraint(y: Tensor, z: Tensor) -> Tensor:
+    delta2, delta3 = y[..., 2:3], y[..., 3:]
+    return 20 * z - 10.2 * delta3.cos() - 10.5 * torch.cos(delta3 - delta2) + 0.1 / z
+
+
+def reference(solver: Any, steps: int = _STEPS) -> Tensor:
+    """The five variables after each step from the start, in float64."""
+    opening = torch.logspace(-4, -1, 12, dtype=torch.float64)[:-1]  # For δ₃'s transient.
+    times = torch.cat(
+        (opening.new_zeros(1), opening, _STEP / 2 * torch.arange(2, 2 * steps + 1, dtype=torch.float64))
+    )
+    y = times.new_tensor([START])
+    return torch.cat(solver.integrate(y, y.new_ones(1, 1), times, dynamics, constraint), 2)[12::2, 0]
+
+
+class _GatedNetwork(nn.Module):
+    """H ← (1 − S)U + SV with S = sin(WH + b), where U and V encode the input."""
+
+    def __init__(self, in_dim: int, width: int, depth: int, out_dim: int) -> None:
+        super().__init__()
+        self.encoders, self.output = nn.Linear(in_dim, 2 * width), nn.Linear(width, out_dim)
+        self.gates = nn.ModuleList(nn.Linear(width if layer else in_dim, width) for layer in range(depth))
+        nn.init.zeros_(self.output.weight)
+        nn.init.zeros_(self.output.bias)
+
+    def forward(self, values: Tensor) -> Tensor:
+        u, v = self.encoders(values).sin().chunk(2, -1)
+        for gate in self.gates:
+            values = torch.lerp(u, v, gate(values).sin())
+        return self.output(values)
+
+
+class StageNetwork(nn.Module):
+    """y ↦ (Y, Z) at every stage and, last, at the endpoint."""
+
+    def __init__(self, stages: int, width: int) -> None:
+        super().__init__()
+        self.differential = _GatedNetwork(4, width, 3, 4 * (stages + 1))
+        self.algebraic = _GatedNetwork(4, width // 2, 2, stages + 1)
+
+    def forward(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        stages = self.differential(2 * y).unflatten(-1, (-1, 4))
+        return stages * y.new_tensor([4.0, 4.0, 0.5, 0.5]), F.softplus(0.2 * self.algebraic(2 * y) + 0.55)[
+            ..., None
+        ]
+
+
+class _StageEquations(Objective):
+    headline = "equation_loss"
+
+    def __init__(self) -> None:
+        tableau = collocation_tableau("gauss", _STAGES)
+        self._weights = (_STEP * torch.cat((tableau.a, tableau.b[None]))).float()
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        (y,), (stages, voltages) = batch, model(batch[0])
+        defects = stages - y[:, None] - self._weights @ dynamics(stages[:, :-1], voltages[:, :-1])
+        return (defects * y.new_tensor(_EQUATION_SCALES)).square().mean() + constraint(
+            stages, voltages
+        ).square().mean()
+
+    def scores(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        return {"equation_loss": self.loss(model, batch)}
+
+    def rank(self, metrics: Metrics) -> tuple[float, ...]:
+        return (-metrics["equation_loss"],)
+
+
+def power_network(request: Request) -> Iterator[Experiment]:
+    solver, constructor = build_family(request.family, **vars(collocation_tableau("radau", 5)))
+
+    @torch.no_grad()
+    def errors(model: nn.Module) -> Metrics:
+        path = [torch.tensor([*START, 1.0])]
+        for _ in range(_STEPS):
+            path.append(torch.cat(model(path[-1][:4]), 1)[-1])
+        truth = reference(solver)
+        values = ((torch.stack(path[1:]) - truth).norm(dim=0) / truth.norm(dim=0)).tolist()
+        each = {f"test_relative_l2_{name}": value for name, value in zip(NAMES, values, strict=True)}
+        return {"test_relative_l2": sum(values) / len(values), **each}
+
+    def starts(like: Tensor) -> tuple[Tensor]:
+        return (torch.rand(len(like), 4) - 0.5,)
+
+    yield Experiment(
+        StageNetwork(_STAGES, 64),
+        constructor,
+        _StageEquations(),
+        Recipe(epochs=100, learning_rate=5e-3),
+        Batches(torch.empty(100 * 64), size=64, transform=starts),
+        [starts(torch.empty(1000))],
+        [starts(torch.empty(1000))],
+        {
+            "source": "the three-bus equations; the constructor is that of the reference's integrator",
+            "split": {
+                "train": "fresh starts in [-0.5, 0.5]⁴",
+                "validation": 1000,
+                "test": f"{_STEPS} steps of {_STEP} from {START}",
+            },
+            "preprocessing": {},
+        },
+        errors,
+    )
