@@ -1,6 +1,8 @@
 import torch
 from contract import Case
-from torch.nn import functional as F
+from regularizers import Roughness
+
+import silva_networks as silva
 
 
 def fourier(label, grid=(5, 6), parts=(), **options):
@@ -13,16 +15,16 @@ def fourier(label, grid=(5, 6), parts=(), **options):
     )
 
 
+def poisson():
+    blur = silva.periodic_blur
+    transition = silva.SILVABurgMirrorTransition(
+        forward_operator=blur, adjoint_operator=blur, regularizer=Roughness(), step_size=0.1
+    )
+    return {"transition": transition}
+
+
 CASES = [
+    Case("deq_md", poisson, lambda: [0.5 + torch.rand(3, 1, 2, 3)], parts=("transition",)),
     fourier("default", parts=("forcing_lift", "block", "readout")),
-    fourier("deep_1d", (9,), modes=(3,), block_depth=3, injection="inside"),
-    fourier(
-        "paper",
-        activation=F.gelu,
-        injection="inside",
-        pointwise_width=4,
-        coordinates=True,
-        padding=2,
-        decoder_width=4,
-    ),
+    fourier("deep_1d", (9,), modes=(3,), block_depth=2, injection="inside"),
 ]

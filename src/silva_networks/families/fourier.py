@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..operators.fourier import FourierLayer, FourierMap
-from ..operators.layer import Activation, Elementwise, initial_state, is_plain, known_activation
+from ..operators.fourier import FourierLayer, Pointwise
+from ..operators.fourier_fused import fused_problem
+from ..operators.layer import Activation, initial_state, is_plain, known_activation
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
 from ..solvers.problem import Problem
@@ -21,7 +22,6 @@ from ..solvers.solve import solve
 from .outputs import EquilibriumOutput
 
 _AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
-_CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 
 def _resolve_modes(modes: Sequence[int] | None, height: int, width: int) -> tuple[int, ...]:
@@ -38,6 +38,10 @@ def _resolve_modes(modes: Sequence[int] | None, height: int, width: int) -> tupl
 
 def _channels_last(field: Tensor) -> Tensor:
     return field.movedim(1, -1).contiguous()
+
+
+def _channels_first(field: Tensor) -> Tensor:
+    return field.movedim(-1, 1).contiguous()
 
 
 class SILVAFNODEQBlock(nn.Module):
@@ -74,61 +78,29 @@ class SILVAFNODEQBlock(nn.Module):
     def forward(self, state: Tensor, forcing: Tensor) -> Tensor:
         check_shape("state", state, "batch", self.channels, *_AXES[len(self.modes)])
         check_shape("forcing", forcing, *state.shape)
-        g = _channels_last(forcing)
-        return self._problem(g).map(_channels_last(state), g).movedim(-1, 1).contiguous()
+        v, g = _channels_last(state), _channels_last(forcing)
+        return _channels_first(self._prepare(g)(v, g))
 
-    def _problem(self, g: Tensor) -> Problem:
-        """v = B(v, g), with channels last."""
+    def _prepare(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """B(v, g), with channels last."""
         layers: list[Any] = list(self.layers)
-        inside, known = self.injection == "inside", known_activation(self.activation)
-        if known and all(is_plain(layer, FourierLayer) and layer.is_affine() for layer in layers):
-            return _affine_problem([layer.affine(g, self.state_scale) for layer in layers], known, inside, g)
-        fields = [layer.prepare(g) if is_plain(layer, FourierLayer) else layer for layer in layers]
-        scale, activation = self.state_scale, self.activation
+        fields = [layer.prepare(like) if is_plain(layer, FourierLayer) else layer for layer in layers]
+        scale, activation, inside = self.state_scale, self.activation, self.injection == "inside"
 
         def block(v: Tensor, g: Tensor) -> Tensor:
             for field in fields:
                 v = activation(g.add(field(v), alpha=scale)) if inside else g + activation(scale * field(v))
             return v
 
-        return Problem(block, g, (g,), 1, cheap=False)
+        return block
 
-
-def _affine_problem(
-    layers: list[tuple[FourierMap, Tensor]], activation: Elementwise, inside: bool, g: Tensor
-) -> Problem:
-    """The block's problem where each layer is a linear map and a bias, with Jᵀv written out."""
-
-    def block(v: Tensor, g: Tensor, layers: list[tuple[FourierMap, Tensor]] = layers) -> Tensor:
-        for weight, bias in layers:
-            field = weight.affine(v, bias)
-            if torch.is_grad_enabled():
-                v = activation.apply_(field + g) if inside else activation.apply_(field) + g
-            else:
-                v = activation.apply_(field.add_(g)) if inside else activation.apply_(field).add_(g)
-        return v
-
-    def adjoint(backward: Problem, image: Tensor) -> Problem:
-        outputs = [image]
-        for layer in layers[:-1]:
-            outputs.append(block(outputs[-1], g, [layer]))
-        slope = activation.slope or torch.ones_like
-        slopes = [slope(v if inside else v - g) for v in (image, *outputs[:0:-1])]
-        transposes = [weight.T for weight, _ in layers[::-1]]
-
-        def product(v: Tensor, _rhs: Tensor, *slopes: Tensor) -> Tensor:
-            for transpose, slope in zip(transposes, slopes, strict=True):
-                v = transpose(slope * v)
-            return v
-
-        return replace(
-            backward,
-            map=lambda v, rhs, *slopes: product(v, rhs, *slopes).add_(rhs),
-            args=(backward.start, *slopes),
-            linear=product,
-        )
-
-    return Problem(block, g, (g,), 1, adjoint=adjoint, trusted=True, cheap=False)
+    def _problem(self, g: Tensor, start: Tensor) -> Problem:
+        """v = B(v, g), with channels last."""
+        layers: list[Any] = list(self.layers)
+        known = known_activation(self.activation)
+        if known and all(is_plain(layer, FourierLayer) and layer.is_affine() for layer in layers):
+            return fused_problem(layers, self.state_scale, known, self.injection == "inside", g, start)
+        return Problem(self._prepare(g), start, (g,), 1, cheap=False)
 
 
 @dataclass
@@ -191,9 +163,8 @@ class SILVAFNODEQ(nn.Module):
         }
         if block is not None and tuple(options.values()) != (1, 0.1, torch.tanh, "outside", None):
             raise ValueError(f"The default block's {', '.join(options)} cannot be given with your own block.")
-        convolution = _CONVOLUTIONS[len(modes)]
         if forcing_lift is None:
-            forcing_lift = convolution(in_channels + len(modes) * coordinates, state_channels, 1)
+            forcing_lift = Pointwise(in_channels + len(modes) * coordinates, state_channels)
         self.in_channels, self.state_channels, self.out_channels = in_channels, state_channels, out_channels
         self.axes, self.coordinates, self.padding = _AXES[len(modes)], coordinates, padding
         self.forcing_lift = forcing_lift
@@ -205,9 +176,9 @@ class SILVAFNODEQ(nn.Module):
             if readout is not None:
                 raise ValueError("decoder_width builds the readout; give one or the other.")
             self.decoder = FourierLayer(state_channels, modes, pointwise_width)
-            hidden = convolution(state_channels, decoder_width, 1)
-            readout = nn.Sequential(hidden, nn.GELU(), convolution(decoder_width, out_channels, 1))
-        self.readout = convolution(state_channels, out_channels, 1) if readout is None else readout
+            hidden = Pointwise(state_channels, decoder_width)
+            readout = nn.Sequential(hidden, nn.GELU(), Pointwise(decoder_width, out_channels))
+        self.readout = Pointwise(state_channels, out_channels) if readout is None else readout
         self.config = resolve_config(config)
 
     def lift(self, forcing_field: Tensor) -> Tensor:
@@ -226,11 +197,16 @@ class SILVAFNODEQ(nn.Module):
         result = self._solve(self.lift(forcing_field), z0)
         field = result.z
         if self.decoder is not None:
-            field = self.decoder(_channels_last(field)).movedim(-1, 1).contiguous()
+            field = self.decoder(_channels_last(field)).movedim(-1, 1)
         if self.padding:
             field = field[(..., *map(slice, forcing_field.shape[2:]))]
-        output = self.readout(field)
-        return SILVAOperatorOutput(output, result.z, result) if return_result else output
+        output = self.readout(
+            field if isinstance(self.readout, Pointwise) else field.contiguous()
+        ).contiguous()
+        if not return_result:
+            return output
+        result.z, *result.states = (v.contiguous() for v in (result.z, *result.states))
+        return SILVAOperatorOutput(output, result.z, result)
 
     def _cells(self, size: int) -> int:
         return int(self.padding) if isinstance(self.padding, Integral) else round(self.padding * size)
@@ -239,16 +215,20 @@ class SILVAFNODEQ(nn.Module):
         start = g if z0 is None else initial_state(z0, g)
         block: Any = self.block
         if not is_plain(block, SILVAFNODEQBlock):
-            return solve(Problem(_with_branches(block, list(self.branches)), start, (g,), 1), self.config)
+            transition = _with_branches(block, list(self.branches))
+            return solve(Problem(transition, start.contiguous(), (g.contiguous(),), 1), self.config)
         check_shape("forcing_lift(forcing_field)", g, "batch", block.channels, *_AXES[len(block.modes)])
-        problem = block._problem(_channels_last(g))
-        if z0 is not None:
-            problem = replace(problem, start=_channels_last(start))
+        g, config = _channels_last(g), self.config
+        start = g if z0 is None else _channels_last(start)
         if self.branches:
-            branches = [lambda v, b=b: b(v.movedim(-1, 1).contiguous()).movedim(1, -1) for b in self.branches]
-            problem = Problem(_with_branches(problem.map, branches), problem.start, problem.args, 1)
-        result = solve(problem, self.config)
-        result.z, *result.states = (v.movedim(-1, 1).contiguous() for v in (result.z, *result.states))
+            branches = [lambda v, b=b: b(_channels_first(v)).movedim(1, -1) for b in self.branches]
+            problem = Problem(_with_branches(block._prepare(g), branches), start, (g,), 1)
+        else:
+            problem = block._problem(g, start)
+        if config.solver != "auto" or config.max_iter or config.backward_mode == "unrolled":
+            problem = replace(problem, iteration=None)  # These ask for steps of the block itself.
+        result = solve(problem, config)
+        result.z, *result.states = (v.movedim(-1, 1) for v in (result.z, *result.states))
         return result
 
 

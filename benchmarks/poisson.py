@@ -1,0 +1,90 @@
+"""A Poisson training step with the same regulariser, against the fastest setting of `silva-networks`."""
+
+import copy
+
+import torch
+from harness import fastest, load_peer, peer_config, print_summary, print_table, race, relative_error
+from profiles import print_profiles
+from torch import nn
+from torch.nn import functional as F
+
+import silva_networks as silva
+
+SETTINGS = [
+    (step_size, solver, backward)
+    for step_size in (1.0, 0.5, 0.25)
+    for solver, backward in (("picard", "unrolled"), ("anderson", "anderson"), ("anderson", "gmres"))
+]
+SIZES = ((4, 32, 16), (2, 64, 32))  # Batch, side, filters.
+
+
+class RidgeGradient(nn.Module):
+    """The gradient of the convex potential Σ log cosh(k ∗ x)."""
+
+    def __init__(self, filters):
+        super().__init__()
+        self.filters = nn.Parameter(0.2 * torch.randn(filters, 1, 5, 5) / filters**0.5)
+
+    def forward(self, x):
+        filters = self.filters - self.filters.mean((2, 3), keepdim=True)
+        return F.conv_transpose2d(F.conv2d(x, filters).tanh(), filters)
+
+
+def stepper(library, regularizer, data, config=None, **options):
+    blur, dtype = silva.periodic_blur, regularizer.filters.dtype
+    transition = library.SILVABurgMirrorTransition(
+        forward_operator=blur, adjoint_operator=blur, regularizer_gradient=regularizer, **options
+    )
+    model = library.SILVAPoissonMirrorEquilibrium(transition=transition, config=config)
+
+    def step():
+        output = model(data.observation.to(dtype))
+        return output.detach(), torch.autograd.grad(
+            F.mse_loss(output, data.clean.to(dtype)), regularizer.filters
+        )
+
+    return step
+
+
+def measure(batch, side, filters):
+    torch.manual_seed(0)
+    peer, regularizer = load_peer("silva_networks"), RidgeGradient(filters)
+    data = silva.make_poisson_inverse_dataset(samples=batch, height=side, width=side)
+    ours, truth = (
+        stepper(silva, regularizer, data),
+        stepper(silva, copy.deepcopy(regularizer).double(), data)()[1],
+    )
+    settings = {
+        f"step {size}, {solver} + {backward}": stepper(
+            peer, regularizer, data, peer_config(solver, backward, budget=200), step_size=size
+        )
+        for size, solver, backward in SETTINGS
+    }
+    best = fastest(settings, lambda result: relative_error(result[1], truth) < 1e-3)
+    times = race(ours, settings[best], budget=3)
+    with silva.SolveRecorder() as recorder:
+        results = ours(), settings[best]()
+    row = [
+        f"{batch} × {side}², {filters} filters",
+        best,
+        *(f"{1e3 * seconds:.0f}" for seconds in times),
+        f"{times[1] / times[0]:.1f}×",
+        f"{recorder.forward.iterations} + {recorder.backward.iterations}",
+        " / ".join(f"{relative_error(result[1], truth):.0e}" for result in results),
+        f"{float((results[0][0] - results[1][0]).abs().max()):.0e}",
+    ]
+    return times[1] / times[0], row, ours
+
+
+def main():
+    ratios, rows, steps = zip(*(measure(*size) for size in SIZES), strict=True)
+    header = ["images", "its setting", "ours, ms", "its ms", "ratio", "our steps"]
+    print_table("Poisson training step", [*header, "gradient error, ours / its", "outputs differ by"], rows)
+    print_summary(ratios)
+    print_profiles(
+        "Where a Poisson step's time goes", {row[0]: step for row, step in zip(rows, steps, strict=True)}
+    )
+
+
+if __name__ == "__main__":
+    main()

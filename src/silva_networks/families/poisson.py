@@ -1,0 +1,187 @@
+"""Poisson mirror descent: x = x / (1 + τ·x·∇Ψ(x)), Ψ = KL(y, Ax) + R(x) (Daniele et al., 2025)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..operators.imaging import check_not_negative
+from ..operators.layer import identity, initial_state, is_plain
+from ..operators.mirror import Operator, PoissonObjective, SpectralDescent
+from ..solvers.checks import check_number, check_shape
+from ..solvers.config import SolverConfig, resolve_config
+from ..solvers.problem import Iteration, Problem
+from ..solvers.result import SolverResult
+from ..solvers.solve import solve
+
+
+def _counts(observation: Tensor) -> Tensor:
+    """The observation, checked, in at least single precision."""
+    check_shape("observation", observation, "...")
+    if observation.ndim < 2:
+        raise ValueError(f"observation must have shape (batch, size, ...); got {tuple(observation.shape)}.")
+    check_not_negative("observation", observation)
+    if not observation.is_floating_point():
+        return observation.to(torch.get_default_dtype())
+    return observation.to(torch.promote_types(observation.dtype, torch.float32))
+
+
+class SILVABurgMirrorTransition(nn.Module):
+    """One mirror step in Burg's entropy, halved for each image until the objective falls.
+
+    Args:
+        forward_operator: A: linear, with no negative entry, and of any shape. By default the identity.
+        adjoint_operator: Aᵀ.
+        regularizer_gradient: ∇R, as a function of the image.
+        regularizer: Or R itself, with one value a sample.
+        step_size: The first τ to try; by default 1 / max(x·Aᵀ1).
+        minimum: The least intensity; by default a rounding error of the mean one.
+        maximum: The greatest intensity; by default there is none.
+        minimum_denominator: Limits the factor by which one step can brighten a pixel.
+    """
+
+    def __init__(
+        self,
+        *,
+        forward_operator: Operator | None = None,
+        adjoint_operator: Operator | None = None,
+        regularizer_gradient: Operator | None = None,
+        step_size: float | None = None,
+        minimum: float | None = None,
+        maximum: float | None = None,
+        minimum_denominator: float = 0.25,
+        regularizer: Operator | None = None,
+    ) -> None:
+        super().__init__()
+        if (forward_operator is None) != (adjoint_operator is None):
+            raise ValueError(
+                "Give forward_operator and adjoint_operator together, even if they are the same."
+            )
+        if regularizer is not None and regularizer_gradient is not None:
+            raise ValueError("Give either regularizer or regularizer_gradient, not both.")
+        for name, value, low in (
+            ("step_size", step_size, 0),
+            ("minimum", minimum, 0),
+            ("maximum", maximum, minimum),
+        ):
+            if value is not None:
+                check_number(name, value, low or 0)
+        check_number("minimum_denominator", minimum_denominator, 0, 1, closed="neither")
+        self.forward_operator = identity if forward_operator is None else forward_operator
+        self.adjoint_operator = identity if adjoint_operator is None else adjoint_operator
+        self.regularizer, self.regularizer_gradient = regularizer, regularizer_gradient
+        self.step_size, self.minimum, self.maximum = step_size, minimum, maximum
+        self.minimum_denominator = minimum_denominator
+
+    def forward(self, state: Tensor, observation: Tensor) -> Tensor:
+        objective = self._objective(observation, state)
+        return objective.backtrack(state, partial(objective.burg_step, step_size=self.step_size))
+
+    def data_gradient(self, state: Tensor, observation: Tensor) -> Tensor:
+        """Aᵀ(1 − y/Ax)."""
+        return self._objective(observation, state).data_term(state).gradient
+
+    def _objective(self, observation: Tensor, state: Tensor | None = None) -> PoissonObjective:
+        objective = PoissonObjective(
+            _counts(observation),
+            self.forward_operator,
+            self.adjoint_operator,
+            self.regularizer,
+            self.regularizer_gradient,
+            self.minimum,
+            self.maximum,
+            self.minimum_denominator,
+        )
+        if state is not None:
+            check_shape("state", state, *objective.sensitivity.shape)
+        return objective
+
+
+@dataclass
+class SILVAPoissonMirrorOutput:
+    """The restored image x, its expected observation Ax, and the solve."""
+
+    output: Tensor
+    intensity: Tensor
+    solver_result: SolverResult
+
+
+class SILVAPoissonMirrorEquilibrium(nn.Module):
+    """x = transition(x, y): the image at which mirror descent on the observation y comes to rest.
+
+    With `solver="picard"` the solve repeats the transition itself. The default reaches the same
+    resting points by better scaled steps, under the same rule that the objective must not rise.
+
+    Args:
+        initializer: The start, as a function of the observation; by default its back-projection.
+        intensity_operator: Gives the result's `intensity`; by default the transition's A.
+    """
+
+    def __init__(
+        self,
+        *,
+        transition: nn.Module | None = None,
+        initializer: Operator | None = None,
+        intensity_operator: Operator | None = None,
+        config: SolverConfig | None = None,
+    ) -> None:
+        super().__init__()
+        self.transition: Any = SILVABurgMirrorTransition() if transition is None else transition
+        self.initializer, self.intensity_operator = initializer, intensity_operator
+        self.config = resolve_config(config)
+
+    def forward(self, observation: Tensor, *, z0: Tensor | None = None, return_result: bool = False) -> Any:
+        y, transition = _counts(observation), self.transition
+        if z0 is None and self.initializer is not None:
+            z0 = self.initializer(y)
+        if isinstance(transition, SILVABurgMirrorTransition):
+            objective = transition._objective(y)
+            start = objective.back_projection() if z0 is None else initial_state(z0, objective.sensitivity)
+            problem = _mirror_problem(transition, objective, objective.interior(start), self.config)
+        else:
+            start = SILVABurgMirrorTransition()._objective(y).interior(y) if z0 is None else z0
+            problem = Problem(transition, start, (y,), 1)
+        result = solve(problem, _descending(self.config))
+        if not return_result:
+            return result.z
+        intensity = self.intensity_operator
+        if intensity is None:
+            intensity = getattr(transition, "forward_operator", identity)
+        return SILVAPoissonMirrorOutput(result.z, intensity(result.z), result)
+
+
+def _descending(config: SolverConfig) -> SolverConfig:
+    """Mixing iterates could raise the objective or leave its domain, so `auto` does not."""
+    if config.solver == "auto" and config.backward_mode != "shine":
+        config = replace(config, solver="picard")
+    if config.backward_solver == "auto":  # The backward system is a scaled Hessian, often a stiff one.
+        config = replace(config, backward_solver="gmres")
+    return config
+
+
+def _mirror_problem(
+    transition: SILVABurgMirrorTransition, objective: PoissonObjective, start: Tensor, config: SolverConfig
+) -> Problem:
+    if config.solver == "picard" or not is_plain(transition, SILVABurgMirrorTransition):
+        return Problem(transition, start, (objective.observation,), 1, cheap=False)
+    searched = partial(objective.backtrack, step=objective.scaled_step)
+    if config.solver != "auto" or config.backward_mode in ("unrolled", "shine") or config.alpha != 1:
+        return Problem(searched, start, (), 1, cheap=False)
+
+    def iteration() -> Iteration:
+        length = start.new_ones(len(start))
+        if transition.step_size is not None:
+            length = transition.step_size * (start * objective.sensitivity).flatten(1).amax(1)
+        return Iteration(SpectralDescent(objective, start.detach(), length), start.detach())
+
+    # Neither the solution nor its exact derivative depends on a step's length, so this map needs no search.
+    def step(x: Tensor) -> Tensor:
+        return objective.scaled_step(objective.at(objective.project(x)))
+
+    return Problem(
+        step if config.backward_mode == "implicit" else searched, start, (), 1, iteration, cheap=False
+    )

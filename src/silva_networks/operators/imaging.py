@@ -1,0 +1,43 @@
+"""Blur, and the likelihood of photon counts."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..solvers.checks import check_choice, check_number, check_shape
+
+
+def periodic_blur(field: Tensor) -> Tensor:
+    """A self-adjoint circular blur of the last two axes: ½ of a pixel and ⅛ of each neighbour."""
+    check_shape("field", field, "...", "height", "width")
+    neighbours = field.roll(1, -1) + field.roll(-1, -1) + field.roll(1, -2) + field.roll(-1, -2)
+    return field / 2 + neighbours / 8
+
+
+def check_not_negative(name: str, values: Tensor) -> None:
+    if values.numel() and (values < 0).any():
+        least = float(values.detach().nan_to_num().min())
+        raise ValueError(
+            f"{name} must not be negative; got {least:.3g}. Clamp it at zero, or undo its offset."
+        )
+
+
+def poisson_kl(
+    observation: Tensor, intensity: Tensor, *, eps: float = 1e-8, reduction: str = "mean"
+) -> Tensor:
+    """y·log(y/λ) + λ − y for counts y and intensities λ, with 0·log 0 = 0 and λ raised to `eps`.
+
+    It is the Poisson negative log-likelihood, less its value at λ = y. `reduction` is `mean`,
+    `sum` or `none`.
+    """
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_number("eps", eps)
+    check_shape("observation", observation, "...")
+    check_shape("intensity", intensity, *observation.shape)
+    check_not_negative("observation", observation)
+    rate = intensity.to(torch.promote_types(intensity.dtype, torch.float32)).clamp_min(eps)
+    terms = observation * (torch.where(observation > 0, observation, rate) / rate).log() + (
+        rate - observation
+    )
+    return terms if reduction == "none" else getattr(terms, reduction)()

@@ -1,0 +1,205 @@
+"""Mirror steps that never raise Ψ(x) = KL(y, Ax) + R(x), for a batch of images."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..solvers.checks import check_shape
+
+Operator = Callable[[Tensor], Tensor]
+
+_SUFFICIENT = 0.1  # The share of the first-order decrease that a step must achieve.
+_HALVINGS = 40
+_SHIFT = 0.02  # Of the mean intensity.
+_LONGEST = 1e4
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.flatten(1).sum(1)
+
+
+def _spread(values: Tensor, like: Tensor) -> Tensor:
+    """One value a sample, shaped to broadcast."""
+    return values.view(len(values), *[1] * (like.ndim - 1))
+
+
+class Point(NamedTuple):
+    """An image with Ax and ∇Ψ. A regulariser leaves its `penalty` R, or else only its `pull` ∇R."""
+
+    x: Tensor
+    intensity: Tensor
+    gradient: Tensor
+    penalty: Tensor | None = None
+    pull: Tensor | None = None
+
+
+@dataclass
+class PoissonObjective:
+    """Ψ for one batch of observations. R is given as a `potential`, as a `pull` ∇R, or not at all."""
+
+    observation: Tensor
+    forward: Operator
+    adjoint: Operator
+    potential: Operator | None
+    pull: Operator | None
+    minimum: float | None
+    maximum: float | None
+    minimum_denominator: float
+
+    def __post_init__(self) -> None:
+        y, finfo = self.observation, torch.finfo(self.observation.dtype)
+        self._eps, self._tiny = finfo.eps, finfo.tiny**0.5
+        self.sensitivity = self.adjoint(torch.ones_like(y))
+        seen, self._counts = self.sensitivity.detach(), _total(y.detach())
+        # The flat image that gives as many counts. Derived sizes follow it, so units do not matter.
+        level = self._counts / _total(seen)
+        level = _spread(torch.where(level == 0, 1, level), seen)
+        self._floor: Any = self._eps * level if self.minimum is None else self.minimum
+        self.shift = _SHIFT * level
+        # A pixel that no detector sees is still moved by the regulariser.
+        self.weight = 1 / seen.clamp_min(0.1 * _spread(seen.flatten(1).mean(1), seen))
+
+    def project(self, x: Tensor) -> Tensor:
+        x = x.clamp_min(self._floor)
+        return x if self.maximum is None else x.clamp_max(self.maximum)
+
+    def interior(self, x: Tensor) -> Tensor:
+        """A start near `x`. Burg's step would never move a zero."""
+        return self.project(torch.where(x <= 0, self.shift, x))
+
+    def back_projection(self) -> Tensor:
+        """Aᵀy / AᵀA1, which is exact for a flat image and for a diagonal A."""
+        response = self.adjoint(self.forward(torch.ones_like(self.sensitivity)))
+        return self.adjoint(self.observation) / torch.where(response > 0, response, 1)
+
+    def data_term(self, x: Tensor) -> Point:
+        """The point without the regulariser: its gradient is Aᵀ(1 − y/Ax)."""
+        intensity = self.forward(x).clamp_min(self._tiny)
+        check_shape("forward_operator(image)", intensity, *self.observation.shape)
+        return Point(x, intensity, self.adjoint((intensity - self.observation) / intensity))
+
+    def at(self, x: Tensor) -> Point:
+        point = self.data_term(x)
+        if self.potential is not None:
+            penalty, pull = _value_and_gradient(self.potential, x)
+            return Point(x, point.intensity, point.gradient + pull, penalty)
+        if self.pull is None:
+            return point
+        check_shape("regularizer_gradient(image)", pull := self.pull(x), *x.shape)
+        return Point(x, point.intensity, point.gradient + pull, None, pull)
+
+    def burg_step(self, point: Point, length: Tensor, step_size: float | None) -> Tensor:
+        """x / (1 + τ·x·∇Ψ). τ is `length` times the step size, or else times 1 / max(x·Aᵀ1), the
+        reciprocal of a bound on the data term's curvature near a solution."""
+        x = point.x
+        tau = length * step_size if step_size else length / (x * self.sensitivity).flatten(1).amax(1)
+        return self.project(
+            x / (1 + _spread(tau, x) * x * point.gradient).clamp_min(self.minimum_denominator)
+        )
+
+    def scaled_step(self, point: Point, length: Tensor | None = None) -> Tensor:
+        """Burg's step for x + shift, in which each pixel has its own τ = length / ((x + shift)·Aᵀ1).
+
+        It rests where Burg's does. But dim pixels move as fast as bright ones, and a pixel can
+        reach the floor and leave it again, so a small step does mean a nearly stationary image.
+        """
+        weight = self.weight if length is None else self.weight * _spread(length, point.x)
+        change = (weight * point.gradient).clamp_min(self.minimum_denominator - 1)
+        return self.project(torch.addcmul(point.x, self.shift, change, value=-1) / (1 + change))
+
+    def rejects(self, old: Point, new: Point, caution: float) -> Tensor:
+        """The samples for which the step from `old` to `new` is too long.
+
+        Near a solution, changes in Ψ drown in rounding, so the decrease is judged by the slopes
+        at both ends, and Ψ itself is only required not to rise. Where R has no value, its change
+        is taken from those slopes: a `caution` of ½ is exact if R is quadratic, and one of 1 is
+        an upper bound if R is convex.
+        """
+        move, gain = new.x - old.x, new.intensity - old.intensity
+        before, after = _total(old.gradient * move), _total(new.gradient * move)
+        rise = _total(torch.addcmul(gain, self.observation, (new.intensity / old.intensity).log_(), value=-1))
+        size = self._counts
+        if old.penalty is not None and new.penalty is not None:
+            rise, size = rise + (new.penalty - old.penalty), size + 8 * old.penalty.abs()
+        elif old.pull is not None and new.pull is not None:
+            rise = rise + _total(old.pull.lerp(new.pull, caution) * move)
+        descends = (after <= (2 * _SUFFICIENT - 1) * before) & (rise <= self._eps * size)
+        return ~descends & (before < 0)  # Neither a step of no length nor a NaN can be mended.
+
+    def backtrack(self, x: Tensor, step: Callable[[Point, Tensor], Tensor]) -> Tensor:
+        """One `step` from `x`, halved for each sample until Ψ falls."""
+        x = self.project(x)
+        draws = _same_draws(x)
+        point, length = self.at(x), x.new_ones(len(x))
+        with torch.no_grad():
+            for _ in range(_HALVINGS):
+                draws()
+                rejected = self.rejects(point, self.at(step(point, length)), caution=1.0)
+                if not rejected.any():
+                    break
+                length = torch.where(rejected, length / 2, length)
+        return step(point, length)
+
+
+class SpectralDescent:
+    """Scaled steps whose lengths come from the last change of gradient (Barzilai and Borwein).
+
+    Each call evaluates one trial, which a sample either takes or answers by shortening its step,
+    so no sample waits for another's backtracking. The calls must be a plain iteration from `start`.
+    """
+
+    def __init__(self, objective: PoissonObjective, start: Tensor, length: Tensor) -> None:
+        self._objective, self._length = objective, length
+        self._point: Point | None = None
+        self._start = start
+
+    def __call__(self, _latest: Tensor) -> Tensor:
+        objective, old = self._objective, self._point
+        if old is None:  # Not in the constructor: only these calls share the solve's dropout masks.
+            self._point = objective.at(self._start)
+            return self._start
+        new = objective.at(objective.scaled_step(old, self._length))
+        rejected = objective.rejects(old, new, caution=0.5)
+        move = new.x - old.x
+        change, metric = new.gradient - old.gradient, (old.x + objective.shift) * objective.weight
+        curvature = _total(move * change)
+        long = _total(move * move / metric) / curvature
+        short = curvature / _total((change * move.sign()).square_() * metric)  # Without pixels at a bound.
+        length = torch.where(short < 0.5 * long, short, long)
+        length = torch.where(curvature > 0, length, 2 * self._length).clamp_max(_LONGEST)
+        self._length = torch.where(rejected, length.clamp(self._length / 16, self._length / 2), length)
+        if rejected.any():
+            pairs = zip(old, new, strict=True)
+            new = Point(*(b if a is None else torch.where(_spread(rejected, a), a, b) for a, b in pairs))
+        self._point = new
+        return new.x
+
+
+def _value_and_gradient(potential: Operator, x: Tensor) -> tuple[Tensor, Tensor]:
+    differentiate = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        if not (differentiate and x.requires_grad):
+            x = (x.clone() if x.is_inference() else x.detach()).requires_grad_()
+        values = potential(x)
+        if values.shape[:1] != x.shape[:1]:
+            raise ValueError(
+                f"The regulariser must return a value for each of the {len(x)} samples; got shape "
+                f"{tuple(values.shape)}. Sum over every axis but the first."
+            )
+        values = _total(values[:, None])
+        (gradient,) = torch.autograd.grad(values, x, torch.ones_like(values), create_graph=differentiate)
+    return values.detach(), gradient
+
+
+def _same_draws(like: Tensor) -> Callable[[], None]:
+    """Rewinds the random state to now, so that a trial meets the same dropout masks."""
+    if like.is_cpu:
+        return partial(torch.set_rng_state, torch.get_rng_state())
+    backend = torch.get_device_module(like.device)
+    return partial(backend.set_rng_state, backend.get_rng_state(like.device), like.device)

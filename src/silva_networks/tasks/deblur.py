@@ -1,0 +1,189 @@
+"""Restore blurred, photon-limited photographs with one learned regulariser for every exposure."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..families.poisson import SILVABurgMirrorTransition
+from ..solvers.config import SolverConfig
+from .catalog import Request
+from .experiment import Batches, Experiment, Metrics, Objective, Recipe, build_family
+
+# Only files that are inside scikit-image's wheel; its other pictures are downloaded on demand.
+PHOTOGRAPHS = {
+    "train": ("motorcycle_left.png", "rocket.jpg", "coins.png", "brick.png", "ihc.png", "page.png"),
+    "validation": ("coffee.png", "moon.png"),
+    "test": ("astronaut.png", "camera.png", "chelsea.png"),
+}
+EXPOSURES = (40, 60, 100)
+_SIGMA, _RADIUS = 1.2, 4
+_SIDE, _PATCH, _PATCHES = 256, 32, 240
+_RICHARDSON_LUCY_STEPS = 40
+
+
+class GaussianBlur:
+    """A circular Gaussian blur, which is its own adjoint: a circulant matrix along each axis."""
+
+    def __init__(self) -> None:
+        self._matrices: dict[int, Tensor] = {}
+
+    def __call__(self, images: Tensor) -> Tensor:
+        down, across = (self._matrix(size).to(images) for size in images.shape[-2:])
+        return down @ images @ across
+
+    def _matrix(self, size: int) -> Tensor:
+        if size not in self._matrices:
+            offsets = torch.arange(-_RADIUS, _RADIUS + 1)
+            taps = torch.softmax(-((offsets / _SIGMA) ** 2) / 2, 0)
+            row = torch.zeros(size).index_add(0, offsets % size, taps)
+            self._matrices[size] = row[(torch.arange(size)[:, None] - torch.arange(size)) % size]
+        return self._matrices[size]
+
+
+class FieldOfExperts(nn.Module):
+    """R(x) = Σ wᵢ √(1 + (kᵢ ∗ x)²), for zero-mean filters kᵢ and x in photons.
+
+    It is convex for any weights, so training cannot give the descent a saddle to linger at.
+    """
+
+    def __init__(self, size: int = 5, filters: int = 14) -> None:
+        super().__init__()
+        order = torch.arange(size)
+        cosines = F.normalize(torch.cos(math.pi * order[:, None] * (order + 0.5) / size))
+        lowest = (order[:, None] + order).flatten().argsort(stable=True)[1 : filters + 1]
+        self.filters = nn.Parameter(torch.kron(cosines, cosines)[lowest].view(filters, 1, size, size))
+        self.log_gains = nn.Parameter(torch.full((filters, 1, 1, 1), -0.7))
+        self.log_weights = nn.Parameter(torch.full((filters,), -3.5))
+
+    def forward(self, photons: Tensor) -> Tensor:
+        filters = (self.filters - self.filters.mean((2, 3), keepdim=True)) * self.log_gains.exp()
+        padded = F.pad(photons, [filters.shape[-1] // 2] * 4, mode="circular")
+        responses = F.conv2d(padded, filters)
+        return (responses * responses + 1).sqrt().sum((2, 3)) @ self.log_weights.exp()
+
+
+class Restoration(Objective):
+    """PSNR, on batches of (counts, exposure, clean) with clean values from 0 to 1."""
+
+    headline = "psnr"
+
+    def __init__(self) -> None:
+        pass
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        counts, exposure, clean = batch
+        return (model(counts) / exposure - clean).square().flatten(1).mean(1).add(1e-4).log().mean()
+
+    def scores(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        counts, exposure, clean = batch
+        result = model(counts, return_result=True)
+        ours = psnr(result.output / exposure, clean)
+        baseline = psnr(richardson_lucy(counts, exposure, clean), clean)
+        level = int(exposure.flatten()[0])
+        return {
+            "psnr": ours,
+            "richardson_lucy_psnr": baseline,
+            "gain_db": ours - baseline,
+            "observed_psnr": psnr(counts / exposure, clean),
+            f"psnr_{level}": ours,
+            f"gain_db_{level}": ours - baseline,
+            "solver_residual": result.solver_result.sample_residuals,
+        }
+
+    def rank(self, metrics: Metrics) -> tuple[float, ...]:
+        return (metrics["psnr"],)
+
+
+def psnr(images: Tensor, clean: Tensor) -> Tensor:
+    return -10 * (images.clamp(0, 1) - clean).square().flatten(1).mean(1).log10()
+
+
+def richardson_lucy(counts: Tensor, exposure: Tensor, clean: Tensor) -> Tensor:
+    """Each image's iterate that is closest to the truth, which no user could pick."""
+    blur, observed = GaussianBlur(), counts / exposure
+    image = best = observed.mean((2, 3), keepdim=True).expand_as(observed)
+    for _ in range(_RICHARDSON_LUCY_STEPS):
+        image = image * blur(observed / blur(image).clamp_min(1e-12))
+        best = torch.where((psnr(image, clean) > psnr(best, clean)).view(-1, 1, 1, 1), image, best)
+    return best
+
+
+def _photograph(name: str) -> Tensor:
+    """In grey, from 0 to 1."""
+    from skimage import color, io, util
+
+    with resources.as_file(resources.files("skimage.data") / name) as path:
+        pixels = util.img_as_float32(io.imread(path))
+    return torch.from_numpy(color.rgb2gray(pixels) if pixels.ndim == 3 else pixels)
+
+
+def _observe(clean: Tensor, exposure: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, ...]:
+    exposure = exposure.view(-1, 1, 1, 1)
+    return torch.poisson(exposure * GaussianBlur()(clean), generator), exposure, clean
+
+
+def _held_out(split: str, side: int) -> list[tuple[Tensor, ...]]:
+    """The centre of each photograph, in one batch an exposure, with the same noise in every run."""
+    images = [_photograph(name) for name in PHOTOGRAPHS[split]]
+    clean = torch.stack([_crop(i, (i.shape[0] - side) // 2, (i.shape[1] - side) // 2, side) for i in images])
+    generator = torch.Generator().manual_seed(0)
+    return [_observe(clean, torch.tensor(float(exposure)), generator) for exposure in EXPOSURES]
+
+
+def _crop(image: Tensor, top: int, left: int, side: int) -> Tensor:
+    return image[None, top : top + side, left : left + side]
+
+
+def _training_batches() -> Batches:
+    images = [_photograph(name) for name in PHOTOGRAPHS["train"]]
+
+    def patch(image: Tensor) -> Tensor:
+        top, left, turns = (int(torch.randint(n, ())) for n in (*(n - _PATCH for n in image.shape), 4))
+        return _crop(image, top, left, _PATCH).rot90(turns, (1, 2))
+
+    def observed(rows: Tensor) -> tuple[Tensor, ...]:
+        exposure = torch.tensor(EXPOSURES).float()[torch.randint(len(EXPOSURES), rows.shape)]
+        return _observe(torch.stack([patch(images[row % len(images)]) for row in rows.tolist()]), exposure)
+
+    return Batches(torch.arange(_PATCHES), size=len(images), transform=observed)
+
+
+def _picture(model: nn.Module, batch: tuple[Tensor, ...]) -> bytes:
+    """A row an image: clean, observed, Richardson-Lucy and restored."""
+    from matplotlib.image import imsave
+
+    counts, exposure, clean = batch
+    with torch.no_grad():
+        columns = clean, counts / exposure, richardson_lucy(*batch), model(counts) / exposure
+    imsave(file := io.BytesIO(), torch.cat(columns, 3).flatten(0, 2).numpy(), vmin=0, vmax=1, cmap="gray")
+    return file.getvalue()
+
+
+def deblur(request: Request) -> Iterator[Experiment]:
+    blur, test = GaussianBlur(), _held_out("test", _SIDE)
+    transition = SILVABurgMirrorTransition(
+        forward_operator=blur, adjoint_operator=blur, regularizer=FieldOfExperts()
+    )
+    config = SolverConfig(tol=2e-4, backward_tol=1e-2)
+    yield Experiment(
+        *build_family(request.family, transition=transition, config=config),
+        Restoration(),
+        Recipe(epochs=8, learning_rate=3e-2),
+        _training_batches(),
+        _held_out("validation", _SIDE // 2),
+        test,
+        {
+            "source": "scikit-image's bundled photographs",
+            "split": PHOTOGRAPHS,
+            "preprocessing": {"grey": True, "blur_sigma": _SIGMA, "exposures": EXPOSURES, "test_side": _SIDE},
+        },
+        files=lambda model: {"restored.png": _picture(model, test[0])},
+    )
