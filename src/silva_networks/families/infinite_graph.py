@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..operators.graph import SILVAGraph
+from ..operators.graph import Graph, SILVAGraph, check_features
 from ..operators.propagation import (
     LinearPropagation,
     SILVAGraphSpectrum,
@@ -82,7 +82,7 @@ class SILVAEfficientInfiniteGraphEquilibrium(nn.Module):
         return silva_normalized_gram(self.factor, self.gram_epsilon)
 
     @staticmethod
-    def precompute_spectrum(graph_operator: Tensor | SILVAGraph) -> SILVAGraphSpectrum:
+    def precompute_spectrum(graph_operator: Graph) -> SILVAGraphSpectrum:
         """The eigendecomposition of a symmetric graph, to pass to `forward` at every step."""
         graph = graph_operator if isinstance(graph_operator, SILVAGraph) else SILVAGraph(graph_operator)
         return graph_spectrum(as_operator(SILVAGraph.of(graph, graph.values.new_empty(graph.num_nodes, 0))))
@@ -90,14 +90,13 @@ class SILVAEfficientInfiniteGraphEquilibrium(nn.Module):
     def forward(
         self,
         inputs: Tensor,
-        graph_operator: Tensor | SILVAGraph,
+        graph_operator: Graph,
         *,
         spectrum: SILVAGraphSpectrum | None = None,
         z0: Tensor | None = None,
         return_result: bool = False,
     ) -> Any:
-        if isinstance(self.source, nn.Linear):
-            check_shape("inputs", inputs, "nodes", self.source.in_features)
+        check_features("inputs", inputs, self.source)
         injection = self.source(inputs)
         check_shape("source(inputs)", injection, "nodes", self.state_dim)
         graph = as_operator(SILVAGraph.of(graph_operator, injection))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..operators.graph import SILVAGraph
+from ..operators.graph import Graph, SILVAGraph, check_features
 from ..operators.propagation import LinearPropagation, as_operator, check_scales, silva_normalized_gram
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
@@ -101,7 +101,7 @@ class SILVAMultiscaleGraphImplicitNetwork(nn.Module):
     def forward(
         self,
         inputs: Tensor,
-        graph_operator: Tensor | SILVAGraph,
+        graph_operator: Graph,
         *,
         initial_states: Sequence[Tensor | None] | None = None,
         return_result: bool = False,
@@ -109,11 +109,10 @@ class SILVAMultiscaleGraphImplicitNetwork(nn.Module):
         starts = [None] * len(self.scales) if initial_states is None else initial_states
         if len(starts) != len(self.scales):
             raise ValueError(f"initial_states must hold {len(self.scales)} states; got {len(starts)}.")
+        check_features("inputs", inputs, self.source)
         if self.graph_source is not None:
             injection = self.graph_source(inputs, graph_operator)
         else:
-            if isinstance(self.source, nn.Linear):
-                check_shape("inputs", inputs, "nodes", self.source.in_features)
             injection = self.source(inputs)
         check_shape("The source's output", injection, "nodes", self.state_dim)
         graph = as_operator(SILVAGraph.of(graph_operator, injection))

@@ -20,9 +20,9 @@ from ..solvers.problem import Problem
 from ..solvers.stopping import Goal
 from .graph import Propagation, SILVAGraph
 from .layer import identity, layer_problem
-from .linear import Dense, LinearMap
+from .linear import Dense, LinearMap, at_least_float32
 from .memory import check_fits
-from .series import chebyshev_series, neumann_series, term_count
+from .series import ChebyshevSeries, NeumannSeries, term_count
 
 _EXACT_RADIUS_NODES = 512
 _POWER_STEPS = (0, 12, 200)
@@ -44,13 +44,9 @@ def silva_normalized_gram(factor: Tensor, epsilon: float = 1e-12) -> Tensor:
     check_shape("factor", factor, "rows", "columns")
     check_number("epsilon", epsilon)
     with torch.autocast(factor.device.type, enabled=False):
-        wide = _wide(factor)
+        wide = at_least_float32(factor)
         gram = wide.T @ wide
         return (gram / (torch.linalg.matrix_norm(gram) + epsilon)).to(factor.dtype)
-
-
-def _wide(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def check_scales(scales: Iterable[int]) -> tuple[int, ...]:
@@ -136,6 +132,7 @@ class LinearPropagation:
     ) -> None:
         self.graph, self.channels, self.hops, self.spectrum = graph, channels, hops, spectrum
         self._constant = channels.detach().to(graph.values.dtype)
+        self._planned: dict[float, ChebyshevSeries | NeumannSeries] = {}
         gain = float(self._constant.norm())  # At least μ, and needs no eigenvalues.
         if not gain < torch.inf:
             raise ValueError("The channel factor and gamma must be finite; got NaN or infinity.")
@@ -194,19 +191,26 @@ class LinearPropagation:
 
     def _inverse(self, graph: SILVAGraph, values: Tensor, tol: float, closed: bool) -> Tensor:
         """The Z with Z − PᵐZM = values."""
-        (gains, basis), power, reach = self._eigen, _Power(graph, self.hops), self._reach
+        gains, basis = self._eigen
         with torch.autocast(values.device.type, enabled=False):
             rotated = values.to(basis.dtype) @ basis
             if closed:
                 spectrum = self.spectrum = self.spectrum or graph_spectrum(self.graph)
                 denominators = 1 - torch.outer(spectrum.eigenvalues**self.hops, gains)
                 rotated = spectrum.eigenvectors @ (spectrum.eigenvectors.T @ rotated).div_(denominators)
-            elif graph.is_symmetric():
-                low = -reach if self.hops % 2 else 0.0
-                rotated = chebyshev_series(power, low, reach, gains, rotated, tol)
             else:
-                rotated = neumann_series(power, reach, gains, rotated, tol)
+                rotated = self._series(tol)(_Power(graph, self.hops), rotated)
             return (rotated @ basis.T).to(values.dtype)
+
+    def _series(self, tol: float) -> ChebyshevSeries | NeumannSeries:
+        if tol not in self._planned:
+            gains, reach = self._eigen[0], self._reach
+            self._planned[tol] = (
+                ChebyshevSeries(gains, -reach if self.hops % 2 else 0.0, reach, tol)
+                if self.graph.is_symmetric()
+                else NeumannSeries(gains, reach, tol)
+            )
+        return self._planned[tol]
 
     @cached_property
     def _eigen(self) -> tuple[Tensor, Tensor]:
@@ -217,9 +221,10 @@ class LinearPropagation:
         return float(self._eigen[0][-1]) * self._reach
 
     def _tolerance(self, tol: float | None) -> float:
-        """A little under the solver's, so that its one check passes."""
         goal = Goal(tol, True, None, torch.finfo(self._constant.dtype).eps)
-        return 0.7 * max(goal.default_tol if tol is None else tol, goal.floor)
+        return 0.9 * max(
+            goal.default_tol if tol is None else tol, goal.floor
+        )  # So that the one check passes.
 
     @torch.no_grad()
     def _radius(self, steps: int) -> float:
