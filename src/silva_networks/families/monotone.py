@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from ..operators.convolution import SILVAMonotoneConvOperator, prepare_monotone
 from ..operators.layer import Activation, check_inputs, is_plain, pointwise
-from ..operators.linear import Dense, FunctionMap, definite_inverse
+from ..operators.linear import Dense, FunctionMap, at_least_float32, definite_inverse
 from ..operators.splitting import SPLITTINGS, MonotoneOperator, monotone_problem
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
@@ -73,16 +73,12 @@ def _shifted_(matrix: Tensor, shift: float) -> Tensor:
     return matrix
 
 
-def _at_least_float32(matrix: Tensor) -> Tensor:
-    return matrix.to(torch.promote_types(matrix.dtype, torch.float32))
-
-
 def _resolvent(matrix: Tensor, alpha: float) -> Tensor:
-    return definite_inverse(_shifted_(-alpha * _at_least_float32(matrix), 1 + alpha)).to(matrix.dtype)
+    return definite_inverse(_shifted_(-alpha * at_least_float32(matrix), 1 + alpha)).to(matrix.dtype)
 
 
 def _certificate(matrix: Tensor) -> Tensor:
-    wide = _at_least_float32(matrix)
+    wide = at_least_float32(matrix)
     return 1 - torch.linalg.eigvalsh(wide + wide.T)[-1] / 2
 
 
@@ -181,7 +177,7 @@ class SILVAMonotoneOperatorEquilibrium(nn.Module):
         for name in ("source", "readout"):
             part = getattr(self, name)
             if isinstance(part, nn.Linear):
-                bound = bound * torch.linalg.matrix_norm(_at_least_float32(part.weight), 2)
+                bound = bound * torch.linalg.matrix_norm(at_least_float32(part.weight), 2)
             elif not isinstance(part, nn.Identity):
                 raise TypeError(f"The bound needs a Linear or Identity {name}; got {type(part).__name__}.")
         return bound

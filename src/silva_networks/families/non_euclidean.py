@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from ..operators.contraction import Contraction, DenseContraction, weighted_measure
 from ..operators.layer import Activation, check_inputs, is_plain
-from ..operators.linear import FunctionMap
+from ..operators.linear import FunctionMap, at_least_float32
 from ..solvers.checks import check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
 from ..solvers.solve import solve
@@ -190,7 +190,7 @@ def _weight(part: nn.Module, operator: Contraction) -> Tensor | None:
 
 def _margin_bounds(readout: Tensor, change: Tensor) -> Tensor:
     """How far each difference of two outputs can move when |Δz| ≤ change."""
-    rows = (readout * change).to(torch.promote_types(change.dtype, torch.float32))
+    rows = at_least_float32(readout * change)
     return torch.cdist(rows, rows, p=1)
 
 

@@ -23,6 +23,7 @@ from ..operators.layer import (
     pointwise,
 )
 from ..operators.linear import Dense, LinearMap
+from ..operators.shortcuts import with_rank_one_start
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
 from ..solvers.problem import Problem
@@ -38,15 +39,17 @@ def _positive_part(activation: Activation) -> Elementwise:
     one. Without its negative half the map is the same on z ≥ 0 and has only the right one."""
     known = known_activation(activation)
     assert known is not None
-    return Elementwise(lambda s: activation(s.relu_()), known.slope)
+    if activation in (F.relu6, torch.sigmoid):
+        return known
+    return Elementwise(lambda s: known.apply_(s.clamp_min_(0)), known.slope)
 
 
 # Each activation with its upper bound.
-_ACTIVATIONS: dict[str, tuple[Activation, float]] = {
+_ACTIVATIONS = {
     "tanh": (_positive_part(torch.tanh), 1.0),
     "softsign": (_positive_part(F.softsign), 1.0),
-    "relu6": (F.relu6, 6.0),
-    "sigmoid": (torch.sigmoid, 1.0),
+    "relu6": (_positive_part(F.relu6), 6.0),
+    "sigmoid": (_positive_part(torch.sigmoid), 1.0),
 }
 
 
@@ -213,10 +216,8 @@ class SILVAPositiveConcaveEquilibrium(nn.Module):
         transition, batch_dims = self.transition, int(injection.ndim > 1)
         if is_plain(transition, SILVAPositiveConcaveTransition):
             transition._check("source(inputs)", injection)
-            weight, (activation, ceiling) = transition.positive_weight(), _ACTIVATIONS[transition.activation]
-            problem = layer_problem(_linear_map(weight), activation, injection, z0, batch_dims)
-            if z0 is None:  # Zero is a spurious fixed point once softplus underflows, so come from above.
-                problem = replace(problem, start=problem.start.fill_(ceiling))
+            weight = transition.positive_weight()
+            problem = self._problem(weight, injection, z0, batch_dims)
         else:
             weight = getattr(transition, "positive_weight", lambda: injection.new_tensor(math.nan))()
             problem = Problem(transition, initial_state(z0, injection), (injection,), batch_dims)
@@ -226,3 +227,15 @@ class SILVAPositiveConcaveEquilibrium(nn.Module):
             return output
         minimum = partial(torch.min, weight.detach().clone())
         return SILVAPositiveConcaveOutput(output, result.z, result, minimum, self.variant)
+
+    def _problem(self, weight: Tensor, injection: Tensor, z0: Tensor | None, batch_dims: int) -> Problem:
+        """It starts from above. Near zero the map may be expanding, which points an accelerator the
+        wrong way, and zero itself is a spurious fixed point once softplus underflows."""
+        activation, ceiling = _ACTIVATIONS[self.transition.activation]
+        problem = layer_problem(_linear_map(weight), activation, injection, z0, batch_dims)
+        # These two gradients are made from the solver's steps, so it must take them all.
+        if z0 is None and weight.ndim == 2 and self.config.backward_mode not in ("unrolled", "shine"):
+            return with_rank_one_start(problem, weight, activation, ceiling)
+        if z0 is None or self.config.solver not in ("auto", "picard"):
+            return replace(problem, start=problem.start.masked_fill(problem.start <= 0, ceiling))
+        return problem

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..solvers.problem import Iteration, Map, Problem
 from .layer import RELU, Activation, known_activation, layer_problem
-from .linear import Dense, LinearMap
+from .linear import Dense, LinearMap, at_least_float32
 
 
 def _majorant(matrix: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ class DenseContraction(Contraction):
 
     def response(self, forcing: Tensor) -> Tensor:
         # (1 − Wᵢᵢ)|Δzᵢ| ≤ Σⱼ|Wᵢⱼ||Δzⱼ| + |Δbᵢ| over j ≠ i, and that system's inverse is nonnegative.
-        system = -_majorant(self.matrix).to(torch.promote_types(self.matrix.dtype, torch.float32))
+        system = -_majorant(at_least_float32(self.matrix))
         system.diagonal().add_(1)
         return torch.linalg.solve(system, forcing.to(system.dtype))  # type: ignore[no-any-return]
 

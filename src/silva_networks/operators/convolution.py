@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..solvers.checks import check_counts, check_number, check_shape
-from .linear import LinearMap
+from .linear import LinearMap, at_least_float32
 from .splitting import MonotoneOperator
 
 
@@ -59,7 +59,7 @@ class Circulant(LinearMap):
 
 def _symbol(kernel: Tensor, grid: tuple[int, ...]) -> Tensor:
     """The kernel's transform, summed over its few taps. Taps wrap round a grid of any size."""
-    like = kernel.to(torch.promote_types(kernel.dtype, torch.float32))
+    like = at_least_float32(kernel)
     taps = torch.arange(kernel.shape[-1]).to(like) - kernel.shape[-1] // 2
     rows = torch.fft.fftfreq(grid[0], dtype=like.dtype, device=like.device)[:, None] * taps
     columns = torch.fft.rfftfreq(grid[1], dtype=like.dtype, device=like.device)[:, None] * taps
@@ -123,6 +123,12 @@ class SILVAMonotoneConvOperator(nn.Module):
         return self.symbol(*images.shape[2:])
 
 
+class _Diagonalised(MonotoneOperator):
+    def choose(self, splitting: str) -> str:
+        # Here the resolvent costs less than the norm estimate that forward-backward would need.
+        return "peaceman_rachford" if splitting == "auto" else splitting
+
+
 def prepare_monotone(
     operator: SILVAMonotoneConvOperator, injection: Tensor
 ) -> tuple[MonotoneOperator, Callable[[], Tensor]]:
@@ -133,6 +139,5 @@ def prepare_monotone(
         return Circulant(2 * _resolvent(symbol, alpha) - _identity(symbol))
 
     like = injection.new_empty(1, *injection.shape[1:])
-    setup_steps = operator.channels / max(len(injection), 1)
-    prepared = MonotoneOperator(Circulant(symbol), operator.margin, reflection, like, setup_steps)
+    prepared = _Diagonalised(Circulant(symbol), operator.margin, reflection, like)
     return prepared, partial(_certificate, symbol.detach())

@@ -1,0 +1,46 @@
+"""The structured families under one module path. Each is defined elsewhere and exported at the top."""
+
+from .families.delta import SILVADeltaEquilibrium, SILVADeltaEquilibriumOutput
+from .families.infinite_graph import SILVAEfficientGraphOutput, SILVAEfficientInfiniteGraphEquilibrium
+from .families.monotone import (
+    SILVAMonotoneDenseOperator,
+    SILVAMonotoneOperatorEquilibrium,
+    SILVAMonotoneOperatorOutput,
+)
+from .families.multiscale_graph import SILVAMultiscaleGraphImplicitNetwork, SILVAMultiscaleGraphOutput
+from .families.non_euclidean import (
+    SILVANonEuclideanDenseOperator,
+    SILVANonEuclideanEquilibrium,
+    SILVANonEuclideanOutput,
+)
+from .families.positive_concave import (
+    SILVAPositiveConcaveEquilibrium,
+    SILVAPositiveConcaveOutput,
+    SILVAPositiveConcaveTransition,
+)
+from .operators.convolution import SILVAMonotoneConvOperator
+from .operators.delta import SILVADeltaOperator, SILVADeltaOperatorStats
+from .operators.propagation import SILVAGraphSpectrum, silva_normalized_gram
+
+__all__ = [
+    "SILVADeltaEquilibrium",
+    "SILVADeltaEquilibriumOutput",
+    "SILVADeltaOperator",
+    "SILVADeltaOperatorStats",
+    "SILVAEfficientGraphOutput",
+    "SILVAEfficientInfiniteGraphEquilibrium",
+    "SILVAGraphSpectrum",
+    "SILVAMonotoneConvOperator",
+    "SILVAMonotoneDenseOperator",
+    "SILVAMonotoneOperatorEquilibrium",
+    "SILVAMonotoneOperatorOutput",
+    "SILVAMultiscaleGraphImplicitNetwork",
+    "SILVAMultiscaleGraphOutput",
+    "SILVANonEuclideanDenseOperator",
+    "SILVANonEuclideanEquilibrium",
+    "SILVANonEuclideanOutput",
+    "SILVAPositiveConcaveEquilibrium",
+    "SILVAPositiveConcaveOutput",
+    "SILVAPositiveConcaveTransition",
+    "silva_normalized_gram",
+]
