@@ -49,11 +49,9 @@ def solve(problem, adversarial, seed, steps):
         nn.Linear(len(extent), 24), nn.Tanh(), nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 1)
     )
     judge = SILVAResidualDiscriminator(1, hidden_dim=16, depth=1)
-    parameters = [*network.parameters(), *judge.parameters()]
-    optimizer = torch.optim.Adam(
-        parameters, 2e-2, betas=(0.5, 0.9) if adversarial else (0.9, 0.99), fused=True
-    )
-    schedule, noise = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1e-3 ** (1 / steps)), 0.0
+    groups = [{"params": network.parameters(), "lr": 1e-2}, {"params": judge.parameters(), "lr": 5e-2}]
+    optimizer = torch.optim.Adam(groups, betas=(0.5, 0.9) if adversarial else (0.9, 0.99), fused=True)
+    schedule, noise = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1e-2 ** (1 / steps)), 0.0
 
     def points(count):
         return (torch.rand(count, len(extent)) * torch.tensor(extent)).requires_grad_()
@@ -61,7 +59,8 @@ def solve(problem, adversarial, seed, steps):
     for _ in range(steps):
         residual = problem(network, points(100))[1]
         if adversarial:
-            losses = silva_adversarial_residual_loss(judge, residual, instance_noise=noise)
+            # The judge's slope is bounded, so the residual is magnified for it.
+            losses = silva_adversarial_residual_loss(judge, 10 * residual, instance_noise=noise)
             loss, noise = (
                 losses.generator + losses.discriminator,
                 max(0.0, (losses.generator - losses.discriminator).item()),
@@ -76,7 +75,7 @@ def solve(problem, adversarial, seed, steps):
     return (problem(network, test)[0] - exact(test)).square().mean().item()
 
 
-def main(steps=600, seeds=5):
+def main(steps=1500, seeds=5):
     print("| problem | squared loss | adversarial loss |\n|---|---|---|")
     for problem in PROBLEMS:
         errors = [

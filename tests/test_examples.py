@@ -31,4 +31,4 @@ def test_a_daes_parameters_are_recovered():
 @pytest.mark.parametrize("adversarial", [False, True])
 def test_the_decay_is_solved(adversarial):
     names = example("adversarial_residual")
-    assert names["solve"](names["decay"], adversarial, seed=0, steps=200) < 1e-3
+    assert names["solve"](names["decay"], adversarial, seed=0, steps=300) < 1e-3

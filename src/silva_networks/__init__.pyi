@@ -26,6 +26,7 @@ from .datasets.structured import (
     make_non_euclidean_robustness_dataset as make_non_euclidean_robustness_dataset,
 )
 from .datasets.structured import make_positive_concave_dataset as make_positive_concave_dataset
+from .datasets.teacher import SILVATeacherImageBatch as SILVATeacherImageBatch
 from .datasets.teacher import make_teacher_image_pairs as make_teacher_image_pairs
 from .datasets.transport import SILVAGraphTransportBatch as SILVAGraphTransportBatch
 from .datasets.transport import make_graph_transport_dataset as make_graph_transport_dataset
@@ -87,6 +88,7 @@ from .families.registry import available_silva_families as available_silva_famil
 from .families.registry import build_scaled_silva as build_scaled_silva
 from .families.registry import silva_equilibrium_model as silva_equilibrium_model
 from .families.sequence import SILVASequenceDEQ as SILVASequenceDEQ
+from .families.sequence import SILVASequenceOutput as SILVASequenceOutput
 from .families.silva import SILVALayer as SILVALayer
 from .families.transformer import SILVAGenerativeEquilibriumOutput as SILVAGenerativeEquilibriumOutput
 from .families.transformer import (
@@ -100,9 +102,15 @@ from .operators.delta import SILVADeltaOperatorStats as SILVADeltaOperatorStats
 from .operators.graph import SILVAGraph as SILVAGraph
 from .operators.imaging import periodic_blur as periodic_blur
 from .operators.imaging import poisson_kl as poisson_kl
+from .operators.inversion import SILVADiffusionInversion as SILVADiffusionInversion
 from .operators.measures import distributional_discrepancy as distributional_discrepancy
 from .operators.propagation import SILVAGraphSpectrum as SILVAGraphSpectrum
 from .operators.propagation import silva_normalized_gram as silva_normalized_gram
+from .operators.restoration import SILVADeblurring as SILVADeblurring
+from .operators.restoration import SILVADegradation as SILVADegradation
+from .operators.restoration import SILVAInpainting as SILVAInpainting
+from .operators.restoration import SILVASuperResolution as SILVASuperResolution
+from .operators.tokens import SILVAEquilibriumTransformerBlock as SILVAEquilibriumTransformerBlock
 from .solvers.config import SolverConfig as SolverConfig
 from .solvers.losses import fixed_point_correction as fixed_point_correction
 from .solvers.losses import jacobian_regularization as jacobian_regularization

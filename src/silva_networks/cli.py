@@ -80,16 +80,20 @@ def _run(request: Request, out: Path) -> dict[str, Any]:
     from .solvers.result import ConvergenceError
     from .tasks.runs import run
 
-    text = progress.TextColumn("{task.description}", markup=False)
-    columns = (progress.BarColumn(None), progress.TaskProgressColumn(), text)
+    console, text = _console(stderr=True), progress.TextColumn("{task.description}", markup=False)
+    bar = progress.Progress(progress.BarColumn(None), progress.TaskProgressColumn(), text, console=console)
+    line, logged = bar.add_task("loading", total=None), time.monotonic()
+
+    def show(state: Progress) -> None:
+        nonlocal logged
+        bar.update(line, completed=state.step, total=state.steps, description=_status(state))
+        if not console.is_terminal and time.monotonic() - logged > 30:  # A log file gets no live bar.
+            console.print(f"step {state.step}/{state.steps} {_status(state)}", soft_wrap=True)
+            logged = time.monotonic()
+
     try:
-        with progress.Progress(*columns, console=_console(stderr=True), refresh_per_second=4) as bar:
-            line = bar.add_task("loading", total=None)
-            return run(
-                request,
-                out,
-                lambda p: bar.update(line, completed=p.step, total=p.steps, description=_status(p)),
-            )
+        with bar:
+            return run(request, out, show)
     except ConvergenceError as error:
         _fail(error)
 

@@ -69,7 +69,8 @@ class _Stages:
             return torch.vmap(self._sample)(points.flatten(0, -2), *times).view(points.shape)
         except RuntimeError as error:
             error.add_note(
-                "dynamics and constraint run under torch.vmap: use torch.stack and torch.where in them, not torch.tensor, item or if."
+                "dynamics and constraint run under torch.vmap: "
+                "use torch.stack and torch.where in them, not torch.tensor, item or if."
             )
             raise
 

@@ -208,7 +208,8 @@ class SILVAHomotopyEquilibrium(nn.Module):
             norms = torch.stack([*speeds, _largest_norm(velocity(states[-1]))]).tolist()
             if not norms[-1] <= 1e6 * (1 + norms[0]):
                 raise RuntimeError(
-                    f"The flow blew up: its speed went from {norms[0]:.3g} to {norms[-1]:.3g}. Check the inputs, take "
+                    f"The flow blew up: its speed went from {norms[0]:.3g} to {norms[-1]:.3g}. "
+                    "Check the inputs, take "
                     "more steps, or leave out steps and horizon."
                 )
             if learned and self.training and self.learnable_initial and len(states[-1]):

@@ -72,7 +72,7 @@ def oscillator(request: Request) -> Iterator[Experiment]:
         [collocation(torch.empty(500))],
         [(grid.float()[:, None], torch.from_numpy(reference.y.T).float())],
         {
-            "source": f"the Van der Pol equation from {_START} to t = {_END}; the test's reference is SciPy's DOP853",
+            "source": f"the Van der Pol equation from {_START} to t = {_END}; tested on SciPy's DOP853",
             "split": {
                 "train": "fresh collocation times",
                 "validation": "500 other times, by the loss",

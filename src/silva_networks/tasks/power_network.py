@@ -20,8 +20,6 @@ from .experiment import Batches, Experiment, Metrics, Objective, Recipe, build_f
 NAMES = ("omega1", "omega2", "delta2", "delta3", "voltage")
 START = (0.0, 0.0, 0.1, 0.1)
 _STEP, _STEPS, _STAGES = 0.1, 80, 32
-# The equation for δ₃ is a thousand times stiffer than the others.
-_EQUATION_SCALES = (1.0, 1.0, 1.0, 1e-2)
 
 
 def dynamics(y: Tensor, z: Tensor) -> Tensor:
@@ -86,18 +84,29 @@ class StageNetwork(nn.Module):
 
 
 class _StageEquations(Objective):
+    """The equation for δ₃ is a thousand times stiffer than the others, so the residuals are weighted
+    by the inverse of their Jacobian at rest. The loss is then near the stages' squared error."""
+
     headline = "equation_loss"
 
     def __init__(self) -> None:
         tableau = collocation_tableau("gauss", _STAGES)
-        self._weights = (_STEP * torch.cat((tableau.a, tableau.b[None]))).float()
+        self._weights = _STEP * torch.cat((tableau.a, tableau.b[None]))
+        rest = self._weights.new_tensor([0, 0, 0, 0, 1]).repeat(1, _STAGES + 1, 1)
+        jacobian: Any = torch.autograd.functional.jacobian(
+            lambda u: self._residuals(rest[:, 0, :4], u[..., :4], u[..., 4:]), rest
+        )
+        self._weights, self._inverse = (
+            self._weights.float(),
+            jacobian.view(rest.numel(), -1).inverse().float(),
+        )
+
+    def _residuals(self, y: Tensor, stages: Tensor, voltages: Tensor) -> Tensor:
+        defects = stages - y[:, None] - self._weights @ dynamics(stages[:, :-1], voltages[:, :-1])
+        return torch.cat((defects, constraint(stages, voltages)), 2).flatten(1)
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        (y,), (stages, voltages) = batch, model(batch[0])
-        defects = stages - y[:, None] - self._weights @ dynamics(stages[:, :-1], voltages[:, :-1])
-        return (defects * y.new_tensor(_EQUATION_SCALES)).square().mean() + constraint(
-            stages, voltages
-        ).square().mean()
+        return F.linear(self._residuals(batch[0], *model(batch[0])), self._inverse).square().mean()
 
     def scores(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         return {"equation_loss": self.loss(model, batch)}
@@ -126,7 +135,7 @@ def power_network(request: Request) -> Iterator[Experiment]:
         StageNetwork(_STAGES, 64),
         constructor,
         _StageEquations(),
-        Recipe(epochs=100, learning_rate=5e-3),
+        Recipe(epochs=200, learning_rate=5e-3),
         Batches(torch.empty(100 * 64), size=64, transform=starts),
         [starts(torch.empty(1000))],
         [starts(torch.empty(1000))],
