@@ -1,0 +1,47 @@
+"""Noise and images from a teacher that is known in closed form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..solvers.checks import check_counts, check_shape
+from .exact import Sampler
+
+
+@dataclass(frozen=True)
+class SILVATeacherImageBatch:
+    """target = teacher_map(noise), both shaped (samples, channels, height, width)."""
+
+    noise: Tensor
+    target: Tensor
+
+    @staticmethod
+    def teacher_map(noise: Tensor) -> Tensor:
+        """tanh of half of each pixel plus the mean of its 3 × 3 window, with zeros beyond the edge."""
+        check_shape("noise", noise, "samples", "channels", "height", "width")
+        return torch.tanh(0.5 * noise + F.avg_pool2d(noise, 3, stride=1, padding=1))
+
+    def equation_residual(self, value: Tensor | None = None) -> Tensor:
+        """`value`, by default the target, minus the teacher's images."""
+        value = self.target if value is None else value
+        check_shape("value", value, *self.target.shape)
+        return value - self.teacher_map(self.noise)
+
+
+def make_teacher_image_pairs(
+    *,
+    samples: int = 8,
+    channels: int = 1,
+    height: int = 8,
+    width: int = 8,
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+) -> SILVATeacherImageBatch:
+    """Gaussian noise and smooth images made from it, for trying out distillation."""
+    check_counts(samples=samples, channels=channels, height=height, width=width)
+    noise = Sampler(seed).normal(samples, channels, height, width).to(dtype)
+    return SILVATeacherImageBatch(noise, SILVATeacherImageBatch.teacher_map(noise))

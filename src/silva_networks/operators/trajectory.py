@@ -1,0 +1,88 @@
+"""A recurrence xⱼ₊₁ = stepⱼ(xⱼ) as one fixed point, with all its steps evaluated together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from ..solvers.config import SolverConfig
+from ..solvers.stopping import Goal
+
+_SETTLED = 0.25  # A step is dropped while its input has moved by less than this much of the tolerance.
+
+
+def couples_rows(model: nn.Module) -> bool:
+    """Dropout masks and batch statistics depend on which rows are evaluated together."""
+    return any(
+        isinstance(module, nn.modules.batchnorm._BatchNorm)
+        or (isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0)
+        for module in model.modules()
+        if module.training
+    )
+
+
+class Sweep:
+    """The map on (batch, steps, ...) states x₁, x₂, …, for one solve.
+
+    Each state becomes its step's output, plus the corrections to all earlier states carried forward
+    by `slopes`: one cumulative sum. Whatever the slopes, k sweeps make the first k states exact; the
+    nearer they are to the steps' derivatives, the sooner the rest follow.
+
+    Args:
+        steps: `steps(first, inputs)` takes the steps from number `first` on, steps leading.
+        initial: x₀.
+        slopes: Positive, and shaped to scale (steps, batch, ...) tensors.
+        drop: Whether a step gives the same output whichever others are evaluated with it, so that
+            settled ones may be left out.
+
+    Attributes:
+        evaluated: How many steps each call of `steps` took.
+    """
+
+    def __init__(
+        self,
+        steps: Callable[[int, Tensor], Tensor],
+        initial: Tensor,
+        slopes: Tensor,
+        config: SolverConfig,
+        drop: bool,
+    ) -> None:
+        self._steps, self._initial, self._slopes, self._drop = steps, initial, slopes, drop
+        self._gains = slopes.to(torch.promote_types(slopes.dtype, torch.float32)).cumprod(0)
+        self._relative = config.stop_mode == "relative"
+        goal = Goal(config.tol, self._relative, None, torch.finfo(initial.dtype).eps)
+        self._limit = _SETTLED * (goal.default_tol if config.tol is None else config.tol)
+        self._last: tuple[Tensor, Tensor] | None = None
+        self.evaluated: list[int] = []
+
+    def __call__(self, state: Tensor) -> Tensor:
+        state = state.transpose(0, 1)
+        outputs = self._outputs(torch.cat((self._initial[None], state[:-1])))
+        carried = self._gains[1:] * ((outputs[:-1] - state[:-1]) / self._gains[:-1]).cumsum(0)
+        return torch.cat((outputs[:1], (outputs[1:] + carried).to(outputs.dtype))).transpose(0, 1)
+
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        if self._last is None or not self._drop or torch.is_grad_enabled():
+            random = torch.get_rng_state()
+            outputs = self._evaluate(0, inputs)
+            self._drop = self._drop and random.equal(torch.get_rng_state())
+            self._last = inputs.detach().clone(), outputs.detach().clone()
+            return outputs
+        seen, known = self._last
+        first = self._settled(inputs, seen)
+        if first < len(inputs):
+            seen[first:] = inputs[first:]
+            known[first:] = self._evaluate(first, inputs[first:])
+        return torch.addcmul(known, self._slopes, inputs - seen)
+
+    def _evaluate(self, first: int, inputs: Tensor) -> Tensor:
+        self.evaluated.append(len(inputs))
+        return self._steps(first, inputs)
+
+    def _settled(self, inputs: Tensor, seen: Tensor) -> int:
+        """How many leading steps have, in every sample, the input that they were last given."""
+        moved = (inputs - seen).flatten(2).norm(dim=2)
+        scale = inputs.flatten(2).norm(dim=2) if self._relative else len(inputs) ** -0.5
+        return int((moved <= self._limit * scale).all(1).cumprod(0).sum())
