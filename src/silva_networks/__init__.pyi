@@ -5,6 +5,8 @@ from .datasets.dynamics import SILVAAffineHomotopyBatch as SILVAAffineHomotopyBa
 from .datasets.dynamics import make_affine_homotopy_dataset as make_affine_homotopy_dataset
 from .datasets.dynamics import make_linear_dae_dataset as make_linear_dae_dataset
 from .datasets.dynamics import make_linear_ivp_dataset as make_linear_ivp_dataset
+from .datasets.fields import SILVADarcyBatch as SILVADarcyBatch
+from .datasets.fields import SILVANavierStokesBatch as SILVANavierStokesBatch
 from .datasets.fields import SILVAPeriodicEllipticBatch as SILVAPeriodicEllipticBatch
 from .datasets.fields import make_darcy_dataset as make_darcy_dataset
 from .datasets.fields import make_navier_stokes_dataset as make_navier_stokes_dataset
@@ -13,6 +15,7 @@ from .datasets.measures import SILVAVariableMeasureBatch as SILVAVariableMeasure
 from .datasets.measures import make_variable_measure_dataset as make_variable_measure_dataset
 from .datasets.monotone import SILVAMonotoneOperatorBatch as SILVAMonotoneOperatorBatch
 from .datasets.monotone import make_monotone_operator_dataset as make_monotone_operator_dataset
+from .datasets.poisson import SILVAPoissonInverseBatch as SILVAPoissonInverseBatch
 from .datasets.poisson import make_poisson_inverse_dataset as make_poisson_inverse_dataset
 from .datasets.propagation import SILVAEfficientGraphBatch as SILVAEfficientGraphBatch
 from .datasets.propagation import SILVAMultiscaleGraphBatch as SILVAMultiscaleGraphBatch

@@ -52,6 +52,11 @@ def test_newton_ignores_the_scale_of_an_equation(linear_solver, scale):
     assert torch.autograd.grad(step.algebraic, y)[0].item() == pytest.approx(0.47619, rel=1e-4)
 
 
+def test_a_small_unknown_beside_a_large_one_is_still_solved():
+    step = SILVAImplicitDAEStep()(one(1e8), one(1e3), 0.1, lambda y, z: 0 * y, lambda y, z: z**3 - 8)
+    assert step.algebraic.item() == pytest.approx(2, rel=1e-5)
+
+
 def test_a_jacobian_that_is_singular_at_the_start():
     step = SILVAImplicitDAEStep()(one(4.0), one(0.0), 0.1, lambda y, z: 0 * y, lambda y, z: z**2 - y)
     assert abs(step.algebraic.item()) == pytest.approx(2)

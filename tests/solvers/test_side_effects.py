@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.testing import assert_close
 
@@ -68,6 +69,41 @@ def test_a_map_that_overwrites_its_input():
     z.sum().backward()
     assert_close((z, x.grad), (torch.full((3,), 2.0),) * 2, rtol=1e-4, atol=0)
     assert not start.any()
+
+
+def test_a_map_that_descends_an_energy_with_autograd():
+    x = torch.rand(3, requires_grad=True)
+
+    def f(z):
+        with torch.enable_grad():
+            energy = (z.requires_grad_() - 2 * x).square().sum()
+            return z - 0.1 * torch.autograd.grad(energy, z, create_graph=True)[0]
+
+    with torch.no_grad():
+        assert not solve_equilibrium(f, torch.zeros(3)).z.requires_grad
+    z = solve_equilibrium(f, torch.zeros(3)).z
+    assert_close((z, *torch.autograd.grad(z.sum(), x)), (2 * x, torch.full((3,), 2.0)), rtol=2e-4, atol=0)
+
+
+def test_activation_checkpointing():
+    cell, x = Cell(nn.Identity()), torch.randn(4, 6, requires_grad=True)
+    z = torch.utils.checkpoint.checkpoint(solve_with, cell, x, "module", 1, use_reentrant=False)
+    assert_close(*(torch.autograd.grad(state.sum(), x) for state in (z, solve_with(cell, x, "module", 1))))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: torch.func.grad(f)(x),
+        lambda f, x: torch.func.jvp(f, (x,), (x,)),
+        lambda f, x: torch.jit.trace(f, x),
+        lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+    ],
+)
+def test_what_cannot_be_exact_is_refused(transform):
+    with pytest.raises(NotImplementedError, match="An equilibrium"):
+        transform(lambda x: solve_equilibrium(lambda z: 0.5 * z + x, torch.zeros(2)).z.sum(), torch.ones(2))
 
 
 def test_autocast():

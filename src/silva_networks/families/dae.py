@@ -18,7 +18,6 @@ from ..solvers.checks import check_choice, check_counts, check_number, check_sha
 from ..solvers.config import SolverConfig
 from ..solvers.products import Product, outside_inference, pullback
 from ..solvers.result import ConvergenceError, SolverResult
-from ..solvers.solve import solve
 
 Equation = Callable[..., Tensor]
 
@@ -173,17 +172,12 @@ class SILVAImplicitDAEStep(nn.Module):
         stages = _Stages(differential, start.shape[1], h, a, times, dynamics, *filter(None, [constraint]))
         newton = NewtonMap(stages.residual, lambda rows: self._invert(stages, rows), self.damping)
         try:
-            result = solve(newton.problem(start.repeat(1, len(a))), self.config)
+            rows, result = newton.solve(start.repeat(1, len(a)), self.config)
         except ConvergenceError as error:
             error.add_note(
                 "Newton found no root. Take a smaller step, or a better guess of the algebraic state."
             )
             raise
-        rows = result.z
-        if result.converged:  # One more correction, by the Jacobian in hand, squares the error.
-            with torch.no_grad():
-                correction = newton(rows) - rows
-            rows = rows + correction
         y, z = rows.view(stages.shape).tensor_split([stages.split], 2)
         record = result.residuals, result.iterations, result.converged, result
         return SILVADAEOutput(y[:, -1], z[:, -1], y[:, :count], z[:, :count], *record)

@@ -133,6 +133,7 @@ FAMILIES = (
         "silva_poisson_mirror_equilibrium",
         "poisson:SILVAPoissonMirrorEquilibrium",
         "x = x / (1 + τx ⊙ ∇Ψ(x))",
+        guarantee="the objective never rises; one solution if it is strictly convex",
         aliases=("deq_md", "poisson_mirror_deq"),
     ),
     Family(

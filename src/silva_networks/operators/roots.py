@@ -8,17 +8,21 @@ derivatives are those of the root.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..solvers.config import SolverConfig
 from ..solvers.krylov import cycle_length, gmres_cycle
 from ..solvers.problem import Iteration, Problem
 from ..solvers.products import Product, pullback, pushforward
+from ..solvers.result import SolverResult
+from ..solvers.solve import solve
 
 _CUTS = (2,) * 4 + (8,) * 10
-_PROBES = 4
+_PROBES, _ROUNDS = 4, 6
 
 
 def dense_inverse(jacobian: Tensor, ridge: float) -> Product:
@@ -99,7 +103,19 @@ class NewtonMap:
             length = torch.where(accepted, length, length / cut)
         return torch.where(accepted[:, None], trial, u)
 
-    def problem(self, start: Tensor) -> Problem:
-        # The expected rate makes the first check follow the few steps that Newton usually needs.
-        iteration = Iteration(self.step, start.detach(), rate=torch.finfo(start.dtype).eps ** 0.25)
-        return Problem(self, start, (), 1, lambda: iteration, trusted=True, cheap=False)
+    def solve(self, start: Tensor, config: SolverConfig) -> tuple[Tensor, SolverResult]:
+        """The root and its record. The loop judges a row's unknowns together, so where one is far
+        smaller than the rest it goes on while that one's own correction is still large."""
+        eps = torch.finfo(start.dtype).eps
+        for _ in range(_ROUNDS):
+            # The expected rate makes the first check follow the few steps that Newton usually needs.
+            iteration = partial(Iteration, self.step, start.detach(), rate=eps**0.25)
+            result = solve(Problem(self, start, (), 1, iteration, trusted=True, cheap=False), config)
+            if not result.converged:
+                return result.z, result
+            with torch.no_grad():
+                start = self(result.z)
+                correction = start - result.z
+            if not (correction.abs() > max(config.tol or 0, eps**0.5) * start.abs() + 8 * eps).any():
+                break
+        return result.z + correction, result  # The last correction squares the error.

@@ -36,7 +36,13 @@ class Freezer:
         start = layout.parts(problem.start)
         copies = [part.clone() for part in start]
         self.image = self._watch(problem.map, layout.join(copies), problem.args)
-        self._overwrites = not all(map(torch.equal, start, copies))
+        # A map may overwrite its input, or switch autograd on to differentiate an energy.
+        self._meddles = not all(map(torch.equal, start, copies)) or (
+            not torch.is_grad_enabled()
+            and any(getattr(p, "requires_grad", False) for p in (*copies, *pytree.tree_leaves(self.image)))
+        )
+        if self._meddles:
+            self.image = _untracked(self.image)
         self._random = [(write, old) for read, write, old in generators if not old.equal(read())]
         self._buffers = [
             (module, name, buffer, old)
@@ -48,7 +54,7 @@ class Freezer:
         self.is_heavy = len(self._seen) > _LIGHT_MODULES or sum(p.numel() for p in weights) > _LIGHT_WEIGHTS
 
     def wrap(self, function: Map) -> Map:
-        if not self.has_effects and not self._overwrites:
+        if not self.has_effects and not self._meddles:
             return function
 
         def frozen(state: State, *args: Any) -> State:
@@ -57,7 +63,9 @@ class Freezer:
             for module, name, buffer, old in self._buffers:
                 buffer.data.copy_(old)  # Through data: an earlier call's graph has saved it.
                 module._buffers[name] = buffer
-            return function(pytree.tree_map(torch.clone, state) if self._overwrites else state, *args)
+            if not self._meddles:
+                return function(state, *args)
+            return _untracked(function(pytree.tree_map(torch.clone, state), *args))
 
         return frozen
 
@@ -77,6 +85,10 @@ class Freezer:
         for name, buffer in module._buffers.items() if module.training else ():
             if buffer is not None and buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):
                 self._buffers.append((module, name, buffer, buffer.clone()))
+
+
+def _untracked(state: State) -> State:
+    return state if torch.is_grad_enabled() else pytree.tree_map_only(Tensor, Tensor.detach, state)
 
 
 def _generators(device: torch.device) -> list[tuple[Callable[[], Tensor], Callable[[Tensor], None]]]:

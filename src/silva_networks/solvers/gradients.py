@@ -75,6 +75,10 @@ class _Correction(Function):
         # What reaches an earlier repetition is zero in value; only its derivatives matter.
         if grad is None or not (ctx.order or inverse.higher_order):
             return None, None, None, None, None
+        if torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._functorch.is_batchedtensor(grad):
+            raise NotImplementedError(
+                "An equilibrium's backward pass cannot be batched; use vectorize=False."
+            )
         point, image = ctx.saved_tensors
         products = [ctx.chain or pullback(image, point)]
         if not recording:

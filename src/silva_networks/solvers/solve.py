@@ -176,3 +176,5 @@ def _refuse_transforms() -> None:
             "An equilibrium cannot be solved under torch.func transforms or forward-mode autograd. "
             "Use torch.autograd.grad or torch.autograd.functional."
         )
+    if torch.jit.is_tracing():
+        raise NotImplementedError("An equilibrium cannot be traced: the trace would fix its number of steps.")
