@@ -92,6 +92,15 @@ def test_low_activity_skips_arithmetic(name):
     assert flops[1] <= flops[0] / 6
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_optimiser_step_empties_the_cache(fused):
+    delta, values = Delta(nn.Linear(4, 3), threshold=0.5), torch.randn(2, 4)
+    delta(values).sum().backward()
+    torch.optim.Adam(delta.parameters(), 0.1, fused=fused).step()
+    with torch.no_grad():
+        assert_close(delta(values), delta.full(values))
+
+
 def test_the_operator_has_the_full_gradient():
     delta, values = Delta(nn.Linear(4, 3), threshold=0.5), torch.randn(2, 4, requires_grad=True)
     first, second = delta(values), delta(values + 0.1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -86,8 +87,8 @@ def make_non_euclidean_robustness_dataset(
         injection,
         1 - alpha * (1 - max(one_sided_bound, 0.0)),
     )
-    fields = (inputs, perturbed, *states, free, metric, source, bias)
-    return SILVANonEuclideanBatch(*(value.float() for value in fields), perturbation_radius)  # type: ignore[call-arg]
+    fields: list[Any] = [value.float() for value in (inputs, perturbed, *states, free, metric, source, bias)]
+    return SILVANonEuclideanBatch(*fields, perturbation_radius)  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..operators.delta import DeltaCache, SILVADeltaOperator, SILVADeltaOperatorStats
 from ..operators.layer import (
+    CONVOLUTIONS,
     Activation,
     check_inputs,
     initial_state,
@@ -92,8 +93,7 @@ class SILVADeltaEquilibrium(nn.Module):
             recurrent = nn.Linear(state_dim, state_dim)
         self.in_dim, self.state_dim, self.out_dim = in_dim, state_dim, out_dim
         self.delta_operator = SILVADeltaOperator(recurrent, threshold=delta_threshold)
-        convolution = isinstance(recurrent, nn.Conv1d | nn.Conv2d | nn.Conv3d)
-        space_axes = recurrent.weight.ndim - 2 if convolution else 0  # type: ignore[operator]
+        space_axes = len(recurrent.kernel_size) if isinstance(recurrent, CONVOLUTIONS) else 0
         self.source = pointwise(in_dim, state_dim, space_axes) if source is None else source
         self.readout = pointwise(state_dim, out_dim, space_axes) if readout is None else readout
         self.activation, self.config = activation, resolve_config(config)

@@ -138,15 +138,13 @@ class SILVANonEuclideanEquilibrium(nn.Module):
         with torch.no_grad():
             residual = problem.map(result.z, injection) - result.z
             reach, readout = self._reach(operator), _weight(self.readout, operator)
-        return SILVANonEuclideanOutput(
-            output,
-            result.z,
-            result,
+        certificates: list[Any] = [
             partial(operator.measure),
             partial(operator.steps.min) if self.averaging is None else residual.new_tensor(self.averaging),
             residual.new_tensor(math.inf) if reach is None else partial(operator.weighted_response, reach),
             partial(_radius, operator, reach, readout, output.detach().clone(), residual),
-        )
+        ]
+        return SILVANonEuclideanOutput(output, result.z, result, *certificates)
 
     def margin_sensitivity(self) -> Tensor:
         """Entry (i, j) bounds how far output i − output j moves for each unit that the inputs move in

@@ -128,7 +128,7 @@ class SILVAPositiveConcaveTransition(nn.Module):
 
 
 def _row_norms(weight: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)  # type: ignore[no-any-return]
+    return torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
 
 
 def _linear_map(weight: Tensor) -> LinearMap:
@@ -225,7 +225,7 @@ class SILVAPositiveConcaveEquilibrium(nn.Module):
         output = self.readout(result.z)
         if not return_result:
             return output
-        minimum = partial(torch.min, weight.detach().clone())
+        minimum: Any = partial(torch.min, weight.detach().clone())
         return SILVAPositiveConcaveOutput(output, result.z, result, minimum, self.variant)
 
     def _problem(self, weight: Tensor, injection: Tensor, z0: Tensor | None, batch_dims: int) -> Problem:

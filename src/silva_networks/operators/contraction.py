@@ -86,7 +86,7 @@ class DenseContraction(Contraction):
         # (1 − Wᵢᵢ)|Δzᵢ| ≤ Σⱼ|Wᵢⱼ||Δzⱼ| + |Δbᵢ| over j ≠ i, and that system's inverse is nonnegative.
         system = -_majorant(at_least_float32(self.matrix))
         system.diagonal().add_(1)
-        return torch.linalg.solve(system, forcing.to(system.dtype))  # type: ignore[no-any-return]
+        return torch.linalg.solve(system, forcing.to(system.dtype))
 
     def problem(
         self, activation: Activation, offset: Tensor, z0: Tensor | None, averaging: float | None

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..solvers.checks import check_number, check_shape
-from .layer import is_plain
+from .layer import CONVOLUTIONS, is_plain
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _DENSE = 0.7  # Beyond this share of the work, picking it out does not pay.
 _READ = 6  # Fetching a weight from memory costs about this many multiplications by it.
 _REFRESH = 128  # Updates after which the output is recomputed, so that rounding cannot build up.
@@ -46,11 +45,11 @@ class DeltaCache:
     def __call__(self, values: Tensor) -> Tensor:
         """The cached output itself, which the next call may overwrite."""
         if not self.stats:
-            return self._restart(values)
+            return self.restart(values)
         change = F.hardshrink(values - self.sent, self.threshold).contiguous()
         active = change.sign().abs_()
         if not math.isfinite(change.sum()):  # No later update would take a NaN out again.
-            return self._restart(values)
+            return self.restart(values)
         exact = torch.float32 if active.numel() < 2**24 else torch.int64  # Floats are summed faster.
         self._record(count := int(active.sum(dtype=exact)))
         if count == 0:
@@ -65,7 +64,9 @@ class DeltaCache:
         total = self.sent.numel()
         self.stats.append(SILVADeltaOperatorStats(active, total, active / max(total, 1)))
 
-    def _restart(self, values: Tensor) -> Tensor:
+    def restart(self, values: Tensor) -> Tensor:
+        """Send every element, and drop all that was derived from the weights."""
+        vars(self).pop("_columns", None)
         self.sent = values.clone(memory_format=torch.contiguous_format)
         self._record(values.numel())
         self._recompute()
@@ -82,7 +83,7 @@ class DeltaCache:
             return False
         if is_plain(operator, nn.Linear):
             return self._update_linear(*map(self._batched, (change, active, self.output)))
-        if any(is_plain(operator, kind) for kind in _CONVOLUTIONS) and operator.groups == 1:
+        if any(is_plain(operator, kind) for kind in CONVOLUTIONS) and operator.groups == 1:
             return self._update_convolution(*map(self._batched, (change, active, self.output)))
         return False
 
@@ -93,7 +94,7 @@ class DeltaCache:
     @cached_property
     def _columns(self) -> Tensor:
         """The weight's columns, each contiguous."""
-        return self.operator.weight.T.contiguous()  # type: ignore[no-any-return]
+        return self.operator.weight.T.contiguous()
 
     def _update_linear(self, change: Tensor, active: Tensor, output: Tensor) -> bool:
         channels, (rows, width) = active.sum(0).nonzero()[:, 0], change.shape
@@ -137,8 +138,10 @@ class SILVADeltaOperator(nn.Module):
         self.reset()
 
     def reset(self) -> None:
-        """Forget the cache and the statistics. Call it before an unrelated run or with new weights."""
+        """Forget the cache and the statistics. Call it before an unrelated run, and after changing
+        weights in a way that autograd does not see: through `.data`, or by a fused optimiser."""
         self._cache: DeltaCache | None = None
+        self._stamp: object = None  # The weights and the autograd mode that the cache holds for.
 
     @property
     def stats(self) -> tuple[SILVADeltaOperatorStats, ...]:
@@ -147,16 +150,18 @@ class SILVADeltaOperator(nn.Module):
 
     def full(self, values: Tensor) -> Tensor:
         """The operator's own output. The cache is neither read nor changed."""
-        return self.operator(values)  # type: ignore[no-any-return]
+        return self.operator(values)
 
     def forward(self, values: Tensor) -> Tensor:
         cache = self._cache or DeltaCache(self.operator, self.threshold)
         if cache.stats:
             check_shape("Until reset() is called, values", values, *cache.sent.shape)
         cache.threshold = self.threshold
+        weights = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in self.parameters()]
+        stamp = (id(self.operator), weights, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
         with torch.no_grad():
-            output = cache(values)
-        self._cache = cache
+            output = cache(values) if stamp == self._stamp else cache.restart(values)
+        self._cache, self._stamp = cache, stamp
         if torch.is_grad_enabled():
             return self.full(cache.sent + (values - values.detach()))
         return output.clone()

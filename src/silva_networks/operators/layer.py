@@ -14,6 +14,7 @@ from ..solvers.problem import Problem
 from .linear import LinearMap
 
 Activation = Callable[[Tensor], Tensor]
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def identity(values: Tensor) -> Tensor:
@@ -66,7 +67,7 @@ def check_inputs(source: object, inputs: Tensor) -> None:
     """`inputs` must fit `source`, if that is a layer whose needs are known."""
     if isinstance(source, nn.Linear):
         check_shape("inputs", inputs, "...", source.in_features)
-    elif isinstance(source, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+    elif isinstance(source, CONVOLUTIONS):
         space = ("depth", "height", "width")[-len(source.kernel_size) :]
         check_shape("inputs", inputs, "batch", source.in_channels, *space)
 
@@ -75,7 +76,7 @@ def pointwise(in_dim: int, out_dim: int, space_axes: int) -> nn.Module:
     """A linear layer on the features of vectors, or on the channels of fields with these axes."""
     if space_axes == 0:
         return nn.Linear(in_dim, out_dim)
-    return (nn.Conv1d, nn.Conv2d, nn.Conv3d)[space_axes - 1](in_dim, out_dim, 1)
+    return CONVOLUTIONS[space_axes - 1](in_dim, out_dim, 1)
 
 
 def initial_state(z0: Tensor | None, like: Tensor) -> Tensor:

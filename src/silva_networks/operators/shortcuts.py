@@ -34,7 +34,10 @@ def with_rank_one_start(problem: Problem, matrix: Tensor, known: Elementwise, ce
         slopes = slope(state)
         move = (state @ columns - mean) / (1 - slopes @ both).clamp_min_(_LEAST_GAP)
         mean = (mean + move).clamp_min_(0)
-    start = state.addcmul_(slopes.mul_(rows), move[..., None]).clamp_min_(torch.finfo(state.dtype).eps)
+    gains = slopes.mul_(rows)
+    # Where the map may still be expanding, the way up from too low a start could be long.
+    floor = gains.amax(-1, keepdim=True).ge_(1).mul_(ceiling)
+    start = state.addcmul_(gains, move[..., None]).clamp_min_(floor)
 
     def adjoint(backward: Problem, image: Tensor) -> Problem:
         backward = plain_adjoint(backward, image)

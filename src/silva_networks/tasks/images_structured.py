@@ -16,7 +16,7 @@ from .catalog import Request
 from .experiment import Experiment, Objective, Recipe, build_family
 from .images import mnist_experiment
 
-_RADII = (0.005, 0.01, 0.02)  # In ℓ∞, on pixels from 0 to 1.
+_RADII = (0.002, 0.005, 0.01)  # In ℓ∞, on pixels from 0 to 1.
 
 
 class CertifiedObjective(Objective):
@@ -36,20 +36,20 @@ class CertifiedObjective(Objective):
         return scores | {f"certified_accuracy_{eps}": scores["accuracy"] & (radii > eps) for eps in _RADII}
 
 
-def _dense(family: str, width: int, **arguments: Any) -> tuple[nn.Module, dict[str, Any]]:
-    model, constructor = build_family(family, in_dim=784, state_dim=width, out_dim=10, **arguments)
+def _dense(family: str) -> tuple[nn.Module, dict[str, Any]]:
+    model, constructor = build_family(family, in_dim=784, state_dim=256, out_dim=10)
     return nn.Sequential(OrderedDict(flatten=nn.Flatten(), equilibrium=model)), constructor
 
 
 def _positive_concave(request: Request) -> Experiment:
-    recipe = Recipe(epochs=10, learning_rate=5e-3, weight_decay=0.0)
-    return mnist_experiment(request, *_dense("pcdeq", 256), recipe, batch_size=256)
+    recipe = Recipe(epochs=10, learning_rate=5e-3)  # Decay would pull softplus weights up, towards log 2.
+    return mnist_experiment(request, *_dense("pcdeq"), recipe, batch_size=256)
 
 
 def _non_euclidean(request: Request) -> Experiment:
-    recipe = Recipe(epochs=10, learning_rate=5e-3, weight_decay=0.0)
-    experiment = mnist_experiment(request, *_dense("nemon", 256), recipe, batch_size=256)
-    return replace(experiment, objective=CertifiedObjective(radius=0.01))
+    recipe = Recipe(epochs=15, learning_rate=5e-3)
+    experiment = mnist_experiment(request, *_dense("nemon"), recipe, batch_size=256)
+    return replace(experiment, objective=CertifiedObjective(radius=0.002))
 
 
 def _convolutional(request: Request) -> Experiment:
