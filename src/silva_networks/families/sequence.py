@@ -1,7 +1,4 @@
-"""A causal transformer equilibrium (after Bai, Kolter and Koltun, 2019):
-
-h = x + Attention(z),    z = LayerNorm(h + MLP(LayerNorm(h)))
-"""
+"""A causal transformer equilibrium: z = LayerNorm(block(x + γ·shift(z)))."""
 
 from __future__ import annotations
 
@@ -10,14 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..operators.causal import CausalBlock
 from ..operators.layer import initial_state
-from ..solvers.checks import check_counts, check_shape
+from ..solvers.checks import check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
 from ..solvers.problem import Problem
 from ..solvers.solve import solve
 from .outputs import EquilibriumOutput
+
+# From this batch × dim² on, one token's arithmetic outweighs the overhead of calling its kernels.
+_SWEEP_WORK = 1 << 16
 
 
 @dataclass
@@ -26,10 +27,10 @@ class SILVASequenceOutput(EquilibriumOutput):
 
 
 class SILVASequenceDEQ(nn.Module):
-    """One transformer layer that attends to its own output. Each sequence is solved on its own.
+    """One transformer layer that reads its own output. Each sequence is solved on its own.
 
-    The residual path starts at the input and not at the state. One from the state would put the
-    Jacobian's eigenvalues near 1.
+    A token's input is its embedding plus the state of the token before it. No state depends on
+    itself, so there is one solution for any weights, and k plain steps settle the first k tokens.
 
     Args:
         vocab_size: For tokens shaped (batch, length). The output is then their logits, unless
@@ -39,6 +40,7 @@ class SILVASequenceDEQ(nn.Module):
         local_window: The tokens that each attends to, itself included. Their states carry what
             came earlier.
         inner_dim: The MLP's width, 4 × `dim` unless given.
+        state_scale: γ. The larger it is, the further information travels and the longer a solve takes.
     """
 
     def __init__(
@@ -52,11 +54,13 @@ class SILVASequenceDEQ(nn.Module):
         dropout: float = 0.0,
         local_window: int | None = None,
         inner_dim: int | None = None,
+        state_scale: float = 0.5,
         config: SolverConfig | None = None,
     ) -> None:
         super().__init__()
         sizes = {"dim": dim, "vocab_size": vocab_size, "input_dim": input_dim, "output_dim": output_dim}
         check_counts(**{name: size for name, size in sizes.items() if size is not None})
+        check_number("state_scale", state_scale)
         if vocab_size and input_dim:
             raise ValueError("Give vocab_size for tokens or input_dim for features; got both.")
         self.dim, self.vocab_size, self.input_dim = dim, vocab_size, input_dim
@@ -64,14 +68,13 @@ class SILVASequenceDEQ(nn.Module):
         if vocab_size:
             self.source = nn.Embedding(vocab_size, dim)
         self.block = CausalBlock(dim, heads, dropout, local_window, inner_dim)
-        # The norms magnify what is small. A constant that outweighs the attention keeps a new model
-        # contracting even on inputs near zero.
-        with torch.no_grad():
-            self.block.output.weight.mul_(0.5)
-            self.block.output.bias.copy_(0.5 * (-1) ** torch.arange(dim))
+        if not vocab_size:
+            # The norm would magnify the state's own echo over faint features; a constant drowns it.
+            self.block.output.bias.data.copy_((-1) ** torch.arange(dim))
         self.norm = nn.LayerNorm(dim)
         output_dim = output_dim or vocab_size
         self.readout = nn.Linear(dim, output_dim) if output_dim else nn.Identity()
+        self.state_scale = state_scale
         self.config = resolve_config(config)
 
     def inject(self, x: Tensor) -> Tensor:
@@ -93,11 +96,36 @@ class SILVASequenceDEQ(nn.Module):
 
     def transition(self, z: Tensor, injection: Tensor) -> Tensor:
         """One step, where `injection` is `inject(x)`."""
-        return self.norm(self.block(z, injection))
+        earlier = F.pad(z, (0, 0, 1, 0))[:, :-1]
+        return self.norm(self.block(injection.add(earlier, alpha=self.state_scale)))
 
     def forward(self, x: Tensor, *, z0: Tensor | None = None, return_result: bool = False) -> Any:
         injection = self.inject(x)
-        start = self.norm(injection) if z0 is None else initial_state(z0, injection)
-        result = solve(Problem(self.transition, start, (injection,), 1), self.config)
+        if z0 is None and self._sweep_pays(injection):
+            z0 = self._sweep(injection)
+        result = solve(Problem(self.transition, initial_state(z0, injection), (injection,), 1), self.config)
         output = self.readout(result.z)
         return SILVASequenceOutput(output, result.z, result) if return_result else output
+
+    def _sweep_pays(self, injection: Tensor) -> bool:
+        """Never where the user has said how to iterate, or where dropout would make it miss."""
+        config = self.config
+        free = (config.solver, config.backward_mode, config.max_iter, config.indexing) == (
+            "auto",
+            "implicit",
+            None,
+            (),
+        )
+        random = self.block.dropout.training and self.block.dropout.p > 0
+        dear = len(injection) * self.dim**2 >= _SWEEP_WORK and (config.tol or 0) <= 1e-4
+        return free and dear and injection.is_cpu and not random
+
+    @torch.no_grad()
+    def _sweep(self, injection: Tensor) -> Tensor:
+        """The solution by substitution, a token at a time, for the arithmetic of one step."""
+        decode, states = self.block.decoder(injection), torch.empty_like(injection)
+        z = torch.zeros_like(injection[:, :1])
+        for position, token in enumerate(injection.unsqueeze(2).unbind(1)):
+            z = self.norm(decode(token.add(z, alpha=self.state_scale), position))
+            states[:, position] = z[:, 0]
+        return states

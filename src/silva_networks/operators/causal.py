@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from ..solvers.checks import check_counts, check_number
 from .attention import fused_attention, merge_heads, split_heads
+from .linear import at_least_float32
 
-_LONGEST_PERIOD = 1000.0
+_ROTARY_BASE = 1000.0
 
 
 class CausalBlock(nn.Module):
-    """h = x + Attention(z), then h + MLP(LayerNorm(h)), with rotary positions (Su et al., 2021).
+    """A pre-norm layer of attention and an MLP, with rotary positions (Su et al., 2021).
 
-    With z = LayerNorm(x) it is an ordinary pre-norm layer. `local_window` counts the tokens that
-    each one attends to, itself included.
+    `local_window` counts the tokens that each one attends to, itself included.
     """
 
     def __init__(
@@ -35,7 +37,9 @@ class CausalBlock(nn.Module):
         if dim % heads:
             raise ValueError(f"dim must be a multiple of heads; got dim={dim} and heads={heads}.")
         self.heads, self.local_window = heads, local_window
-        width = dim + heads * (dim // heads % 2)  # Rotation takes a head's channels in pairs.
+        self._pairs = (dim // heads + 1) // 2  # Rotation takes a head's channels two at a time.
+        width = 2 * self._pairs * heads
+        self.norm = nn.LayerNorm(dim)
         self.qkv = nn.Linear(dim, 3 * width, bias=False)
         self.output = nn.Linear(width, dim)
         self.feed_forward = nn.Sequential(
@@ -43,24 +47,41 @@ class CausalBlock(nn.Module):
         )
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, z: Tensor, x: Tensor) -> Tensor:
-        query, key, value = split_heads(_rotated(self.qkv(z), self.heads), self.heads)
-        mask, length = None, z.shape[1]
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = self._project(x, self._turns(x))
+        mask, length = None, x.shape[1]
         if self.local_window is not None and self.local_window < length:
-            mask = z.new_ones(length, length, dtype=torch.bool).tril().triu(1 - self.local_window)
-        attended = fused_attention(query, key, value, mask, causal=mask is None)
+            mask = x.new_ones(length, length, dtype=torch.bool).tril().triu(1 - self.local_window)
+        return self._update(x, fused_attention(query, key, value, mask, causal=mask is None))
+
+    def decoder(self, like: Tensor) -> Callable[[Tensor, int], Tensor]:
+        """For sequences shaped `like`, without autograd: a function of one (batch, 1, dim) token
+        and its position, to be called in order, which keeps the keys and values."""
+        (batch, length, _), turns = like.shape, self._turns(like)
+        keys, values = like.new_empty(2, batch, self.heads, length, 2 * self._pairs)
+
+        def decode(x: Tensor, position: int) -> Tensor:
+            end = position + 1
+            query, keys[:, :, position:end], values[:, :, position:end] = self._project(x, turns[position])
+            seen = slice(max(0, end - (self.local_window or end)), end)
+            return self._update(x, fused_attention(query, keys[:, :, seen], values[:, :, seen]))
+
+        return decode
+
+    def _turns(self, x: Tensor) -> Tensor:
+        """Unit complex numbers that turn Q's and K's pairs of channels further at each position, so
+        that scores depend on the distance between tokens. V turns by zero, to spare cutting it out."""
+        length, pairs = x.shape[1], self._pairs
+        steps = torch.arange(max(length, pairs), dtype=at_least_float32(x[:0]).dtype, device=x.device)
+        angles = torch.outer(steps[:length], _ROTARY_BASE ** (-steps[:pairs] / pairs))
+        turn = torch.complex(angles.cos(), angles.sin())
+        return torch.stack((turn, turn, torch.ones_like(turn)), 1).repeat(1, 1, self.heads).flatten(1)
+
+    def _project(self, x: Tensor, turns: Tensor) -> tuple[Tensor, ...]:
+        qkv = self.qkv(self.norm(x))
+        turned = torch.view_as_complex(at_least_float32(qkv).unflatten(2, (-1, 2))) * turns
+        return split_heads(torch.view_as_real(turned).flatten(2).to(qkv.dtype), self.heads)
+
+    def _update(self, x: Tensor, attended: Tensor) -> Tensor:
         h = x + self.dropout(self.output(merge_heads(attended)))
         return h + self.dropout(self.feed_forward(h))
-
-
-def _rotated(qkv: Tensor, heads: int) -> Tensor:
-    """Turns Q's and K's pairs of channels by angles that grow with the position, so that scores
-    depend on the distance between tokens. V turns by zero, which spares cutting it out."""
-    length, pairs = qkv.shape[1], qkv.shape[2] // (6 * heads)
-    wide = qkv.to(torch.promote_types(qkv.dtype, torch.float32))
-    steps = torch.arange(max(length, pairs), dtype=wide.dtype, device=qkv.device)
-    angles = torch.outer(steps[:length], _LONGEST_PERIOD ** (-steps[:pairs] / pairs))
-    turn = torch.complex(angles.cos(), angles.sin())
-    turns = torch.stack((turn, turn, torch.ones_like(turn)), 1).repeat(1, 1, heads).flatten(1)
-    turned = torch.view_as_complex(wide.unflatten(2, (-1, 2))) * turns
-    return torch.view_as_real(turned).flatten(2).to(qkv.dtype)
