@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..operators.graph import NORMALIZATIONS, Graph, Propagation, SILVAGraph, check_features
-from ..operators.layer import Activation, initial_state, is_plain, layer_problem
+from ..operators.graph import NORMALIZATIONS, Graph, Propagation, SILVAGraph, check_features, graph_problem
+from ..operators.layer import Activation, initial_state, is_plain
 from ..operators.linear import Dense, spectral_norm
 from ..operators.pooling import POOLINGS, TASKS, check_batch, pool
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
@@ -149,8 +149,8 @@ class SILVAImplicitGraphNetwork(nn.Module):
                 weight = scale * weight
             else:
                 graph = graph.with_values(graph.values * scale.index_select(0, graph.ends[0]))
-            problem = layer_problem(Propagation(graph, Dense(weight)), self.activation, injection, z0, 0)
-            return replace(problem, cheap=True), scale, gain
+            recurrence = Propagation(graph, Dense(weight))
+            return graph_problem(recurrence, self.activation, injection, z0, self.config), scale, gain
 
         def transition(z: Tensor) -> Tensor:
             messages = graph(projection(z))

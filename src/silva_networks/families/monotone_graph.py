@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..operators.graph import Graph, SILVAGraph, check_features
+from ..operators.graph import Graph, SILVAGraph, check_features, graph_problem
 from ..operators.graph_splitting import GraphMonotoneOperator, half_laplacian
-from ..operators.layer import RELU, Activation, initial_state, is_plain, known_activation, layer_problem
+from ..operators.layer import RELU, Activation, initial_state, is_plain, known_activation
 from ..operators.linear import Dense, LinearMap, LowRank, at_least_float32
 from ..operators.splitting import SPLITTINGS, monotone_problem
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
@@ -233,7 +233,7 @@ class SILVAMonotoneGraphEquilibrium(nn.Module):
         if splitting == "auto":
             splitting, step = operator.automatic() if step is None else ("forward_backward", step)
         if splitting == "forward_backward" and step == 1:
-            return replace(layer_problem(operator.weight, prox, injection, z0, 0), cheap=True), splitting
+            return graph_problem(operator.weight, prox, injection, z0, self.config), splitting
         return monotone_problem(operator, prox, injection, z0, 0, splitting, step), splitting
 
 

@@ -6,14 +6,15 @@ Z = σ(S(X) + γr·R(Z) + γd·D(𝓛Z) − γa·A(∇Z)), where over the dⱼ e
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
-from ..operators.graph import Graph, Propagation, SILVAGraph, check_features
-from ..operators.layer import Activation, initial_state, is_plain, layer_problem
+from ..operators.graph import Graph, Propagation, SILVAGraph, check_features, graph_problem
+from ..operators.layer import Activation, initial_state, is_plain
 from ..operators.linear import Dense, LinearMap, Sum
 from ..operators.pooling import POOLINGS, TASKS, check_batch, pool
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
@@ -34,7 +35,7 @@ def _transport(
         values = values * share
         return graph.with_values(values, -graph.incoming(values))
 
-    if (graph.values < 0).any():
+    if graph.num_nodes and graph.values.detach().min() < 0:
         raise ValueError("edge_weight is a conductance and must not be negative; edge_velocity has a sign.")
     laplacian = graph.derive("diffusion", lambda: differences(graph.values))
     if edge_velocity is None:
@@ -55,6 +56,12 @@ def graph_convection_diffusion(
     check_features("state", state)
     laplacian, gradient = _transport(edge_index, state, edge_weight, edge_velocity)
     return laplacian(state), torch.zeros_like(state) if gradient is None else gradient(state)
+
+
+def _is_matrix(module: nn.Linear) -> bool:
+    """Whether its `weight`, stored or parametrised, says all that it does."""
+    kind = type_before_parametrizations(module)
+    return kind is nn.Linear and is_plain(module, type(module)) and module.bias is None
 
 
 class SILVAGraphConvectionDiffusion(nn.Module):
@@ -93,25 +100,30 @@ class SILVAGraphConvectionDiffusion(nn.Module):
     ) -> Tensor:
         check_features("source", source, self.source)
         check_shape("state", state, len(source), self.state_dim)
-        problem = self._problem(source, edge_index, edge_weight, edge_velocity, state)
+        problem = self._problem(source, edge_index, edge_weight, edge_velocity, state, resolve_config(None))
         return problem.map(state, *problem.args)
 
     def _problem(
-        self, x: Tensor, edges: Graph, weight: Tensor | None, velocity: Tensor | None, z0: Tensor | None
+        self,
+        x: Tensor,
+        edges: Graph,
+        weight: Tensor | None,
+        velocity: Tensor | None,
+        z0: Tensor | None,
+        config: SolverConfig,
     ) -> Problem:
         injection = self.source(x)
         laplacian, gradient = _transport(edges, x, weight, velocity)
         maps = (self.reaction, self.diffusion, self.advection)
         scales = (self.reaction_scale, self.diffusion_scale, -self.advection_scale)
-        if all(is_plain(module, nn.Linear) and module.bias is None for module in maps):
+        if all(map(_is_matrix, maps)):
             reaction, diffusion, advection = (s * m.weight for s, m in zip(scales, maps, strict=True))
             terms: list[LinearMap] = [Propagation(laplacian, Dense(diffusion))]
             if gradient is None:  # A zero gradient, not none: data-parallel training needs one.
                 reaction = reaction + 0 * advection
             else:
                 terms.append(Propagation(gradient, Dense(advection)))
-            problem = layer_problem(Sum(Dense(reaction), *terms), self.activation, injection, z0, 0)
-            return replace(problem, cheap=True)
+            return graph_problem(Sum(Dense(reaction), *terms), self.activation, injection, z0, config)
 
         def transition(z: Tensor) -> Tensor:
             fields = (z, laplacian(z), torch.zeros_like(z) if gradient is None else gradient(z))
@@ -174,7 +186,7 @@ class SILVAPhysicsGuidedGraphDEQ(nn.Module):
         check_features("x", x, module.source if plain else None)
         check_batch(batch, len(x))
         if plain:
-            problem = module._problem(x, edge_index, edge_weight, edge_velocity, z0)
+            problem = module._problem(x, edge_index, edge_weight, edge_velocity, z0, self.config)
         else:
             problem = Problem(
                 lambda z: module(z, x, edge_index, edge_weight=edge_weight, edge_velocity=edge_velocity),

@@ -52,7 +52,7 @@ def _graph(like: Tensor, edge_index: Graph | None, edge_attr: Tensor | None) -> 
     check_features("source(x)", like)
     if edge_attr is not None and edge_attr.shape[1:] not in ((), (1,)):
         raise ValueError(
-            f"For a named branch, edge_attr must hold one weight an edge; got shape {tuple(edge_attr.shape)}. "
+            f"For a named branch, edge_attr must be one weight an edge; got shape {tuple(edge_attr.shape)}. "
             "Leave it out, or give a module of your own as the branch."
         )
     return SILVAGraph.of(edge_index, like, edge_attr)

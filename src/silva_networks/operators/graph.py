@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ..solvers.checks import check_choice, check_counts, check_shape
-from .linear import LinearMap
-from .sparse import Kernel, Pattern
+from ..solvers.checks import check_choice, check_shape
+from ..solvers.config import SolverConfig
+from ..solvers.problem import Problem
+from .edges import matrix_entries, read_edges
+from .layer import Activation, layer_problem
+from .linear import LinearMap, at_least_float32
+from .memory import check_fits
+from .sparse import Kernel, Pattern, kept
+
+Derived = TypeVar("Derived")
 
 NORMALIZATIONS = ("symmetric", "row", "none")
 
@@ -38,24 +48,13 @@ class SILVAGraph(LinearMap):
     def __init__(
         self, graph: Tensor, num_nodes: int | None = None, edge_weight: Tensor | None = None
     ) -> None:
-        if not isinstance(graph, Tensor):
-            raise TypeError(
-                "The graph must be an edge_index, an adjacency matrix or a SILVAGraph; "
-                f"got {type(graph).__name__}."
-            )
-        if num_nodes is not None:
-            check_counts(0, num_nodes=num_nodes)
-        self.from_edges = graph.layout == torch.strided and graph.dtype in (torch.int32, torch.int64)
-        self.from_edges &= graph.ndim != 2 or len(graph) == 2 or len(graph) != graph.shape[1]
         self._transposed = False
         with torch.inference_mode(False):
-            if self.from_edges:
-                self.num_nodes, edges = _count_nodes(graph, num_nodes), graph
-            else:
-                _check_matrix(graph, num_nodes, edge_weight)
-                self.num_nodes, edges = len(graph), _entries(graph)[0]
+            self.from_edges, self.num_nodes, edges, weights = read_edges(graph, num_nodes, edge_weight)
             self.pattern, self._slots, self._diagonal = Pattern.of(self.num_nodes, edges[1], edges[0])
-            self._weigh(edge_weight if self.from_edges else graph)
+            if not self.from_edges:
+                self.pattern.offer_mirror(edges[0], edges[1], self._slots)
+            self._weigh(weights, edge_weight if self.from_edges else graph)
 
     @staticmethod
     def of(graph: Tensor | SILVAGraph, like: Tensor, edge_weight: Tensor | None = None) -> SILVAGraph:
@@ -70,22 +69,26 @@ class SILVAGraph(LinearMap):
         if edge_weight is not None and not graph.from_edges:
             raise ValueError("edge_weight goes with an edge_index; this graph has its own weights.")
         if edge_weight is not None or graph._learned is not None:
-            weights, graph = graph._learned if edge_weight is None else edge_weight, copy.copy(graph)
-            graph._weigh(weights)
+            given: Any = graph._learned if edge_weight is None else edge_weight
+            graph = copy.copy(graph)
+            graph._weigh(given if graph.from_edges else matrix_entries(given)[1], given)
         return graph._for(like)
 
-    def _weigh(self, weights: Tensor | None) -> None:
-        learned = weights if weights is not None and weights.requires_grad else None
-        if weights is not None and not self.from_edges:
-            weights = _entries(weights)[1]
-        self._set(self.accumulate(weights, "edge_weight" if self.from_edges else "The graph's entries"))
-        self._learned = learned
+    def _weigh(self, weights: Tensor | None, given: Tensor | None) -> None:
+        """`weights` has one number an edge, and was read from the caller's `given`."""
+        name = "edge_weight" if self.from_edges else "The graph's entries"
+        self._set(self._counts if weights is None else self.accumulate(weights, name))
+        self._learned = given if given is not None and given.requires_grad else None
+
+    @kept
+    def _counts(self) -> Tensor:
+        return self._add_up(torch.ones(len(self._slots), device=self._slots.device))
 
     def _set(self, values: Tensor) -> None:
         self.values, self._kernel = values, Kernel(self.pattern, values)
         self._radius: float | None = None
         self._learned: Tensor | None = None
-        self._derived: dict[object, SILVAGraph] = {}
+        self._derived: dict[object, Any] = {}
 
     def _for(self, like: Tensor) -> SILVAGraph:
         if like.device != self.values.device:
@@ -98,16 +101,17 @@ class SILVAGraph(LinearMap):
             return self
         return self.derive(dtype, lambda: self.with_values(self.values.to(dtype)))
 
-    def accumulate(self, per_edge: Tensor | None, name: str = "edge_weight") -> Tensor:
-        """Values for `with_values` from one number an edge, in the order given; None stands for ones."""
-        if per_edge is None:
-            per_edge = torch.ones(len(self._slots), device=self._slots.device)
+    def accumulate(self, per_edge: Tensor, name: str) -> Tensor:
+        """Values for `with_values` from one number an edge, in the order given."""
         if isinstance(per_edge, Tensor) and per_edge.shape[1:] == (1,):
             per_edge = per_edge[:, 0]
         check_shape(name, per_edge, len(self._slots))
-        per_edge = per_edge.to(torch.promote_types(per_edge.dtype, torch.float32))
-        if not per_edge.detach().sum().isfinite():
+        per_edge = at_least_float32(per_edge)
+        if not math.isfinite(per_edge.detach().sum()):
             raise ValueError(f"{name} must be finite; got NaN or infinity.")
+        return self._add_up(per_edge)
+
+    def _add_up(self, per_edge: Tensor) -> Tensor:
         return per_edge.new_zeros(len(self.pattern.rows)).index_add_(0, self._slots, per_edge)
 
     def with_values(self, values: Tensor, diagonal: Tensor | float | None = None) -> SILVAGraph:
@@ -119,7 +123,7 @@ class SILVAGraph(LinearMap):
         other._set(values)
         return other
 
-    def derive(self, key: object, build: Callable[[], SILVAGraph]) -> SILVAGraph:
+    def derive(self, key: object, build: Callable[[], Derived]) -> Derived:
         """`build()`, which is kept under `key` if the weights are constant."""
         if self.values.requires_grad:
             return build()
@@ -152,7 +156,7 @@ class SILVAGraph(LinearMap):
             root = degree.rsqrt()
             values = values * (root.index_select(0, rows) * root.index_select(0, columns))
         graph = self.with_values(values)
-        graph._radius = 1.0
+        graph._radius, graph.from_edges = 1.0, False
         return graph
 
     @property
@@ -172,7 +176,7 @@ class SILVAGraph(LinearMap):
 
     def in_degree(self) -> Tensor:
         """How many edges reach each node: duplicates count, and the zeros of a matrix do not."""
-        return self.incoming(self.accumulate(None) if self.from_edges else (self.values != 0).float())
+        return self.incoming(self._counts if self.from_edges else (self.values != 0).float())
 
     def __call__(self, z: Tensor) -> Tensor:
         return self._multiply(z, None)
@@ -181,7 +185,7 @@ class SILVAGraph(LinearMap):
         return self._multiply(z, offset)
 
     def _multiply(self, z: Tensor, offset: Tensor | None) -> Tensor:
-        if z.ndim != 2 or len(z) != self.num_nodes:
+        if z.ndim != 2 or z.shape[0] != self.num_nodes:
             check_shape("The state", z, self.num_nodes, "channels")
         dtype = self.values.dtype
         if z.dtype == dtype and (offset is None or offset.dtype == dtype):
@@ -199,6 +203,8 @@ class SILVAGraph(LinearMap):
 
     def to_dense(self) -> Tensor:
         """P, so the transpose of the adjacency matrix. It has num_nodes² entries."""
+        size = self.num_nodes**2 * self.values.element_size()
+        check_fits(f"A dense matrix of {self.num_nodes} nodes", size, self.values.device, "Keep it sparse.")
         matrix = self.pattern.dense(self.values)
         return matrix.T if self._transposed else matrix
 
@@ -230,10 +236,11 @@ class SILVAGraph(LinearMap):
         self, product: Callable[[Tensor], Tensor], absolute: SILVAGraph, batch: Tensor | None, steps: int
     ) -> Tensor:
         """Collatz and Wielandt: max(Mx / x) bounds the radius of a nonnegative M for any positive x."""
-        groups = self.pattern.starts.new_zeros(self.num_nodes).long() if batch is None else batch.long()
-        groups = groups[:, None].expand(-1, 2)
 
         def largest(x: Tensor) -> Tensor:
+            if batch is None:
+                return torch.stack([column.amax() for column in x.T])[None]
+            groups = batch.long()[:, None].expand_as(x)
             return (
                 x.new_zeros(int(groups.max()) + 1, 2).scatter_reduce(0, groups, x, "amax").gather(0, groups)
             )
@@ -276,34 +283,10 @@ class Propagation(LinearMap):
         return Propagation(self.graph.T, self.channels.T)
 
 
-def _count_nodes(edge_index: Tensor, num_nodes: int | None) -> int:
-    check_shape("edge_index", edge_index, 2, "edges")
-    low, high = map(int, edge_index.aminmax()) if edge_index.numel() else (0, -1)
-    num_nodes = high + 1 if num_nodes is None else num_nodes
-    if low < 0 or high >= num_nodes:
-        raise ValueError(
-            f"edge_index must name nodes from 0 to {num_nodes - 1}; got {low if low < 0 else high}."
-        )
-    if edge_index.shape[1] + num_nodes >= 2**31:
-        raise ValueError("A graph must have fewer than 2³¹ nodes and edges together; split it up.")
-    return num_nodes
-
-
-def _check_matrix(matrix: Tensor, num_nodes: int | None, edge_weight: Tensor | None) -> None:
-    size = matrix.shape[0] if num_nodes is None and matrix.ndim else num_nodes
-    if matrix.shape != (size, size):
-        raise ValueError(
-            f"An adjacency matrix must have shape ({size}, {size}), and an edge_index must be int32 or "
-            f"int64; got {tuple(matrix.shape)} of {matrix.dtype}."
-        )
-    if edge_weight is not None:
-        raise ValueError("edge_weight goes with an edge_index; an adjacency matrix has its own weights.")
-
-
-def _entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """A matrix's edges and weights. The zeros of a dense matrix count if they are being learned."""
-    if matrix.layout != torch.strided:
-        entries = matrix.to_sparse_coo().coalesce()
-        return entries.indices(), entries.values()
-    edges = (torch.ones_like(matrix) if matrix.requires_grad else matrix).nonzero().T
-    return edges, matrix[edges[0], edges[1]]
+def graph_problem(
+    weight: LinearMap, activation: Activation, offset: Tensor, z0: Tensor | None, config: SolverConfig
+) -> Problem:
+    """Z = activation(weight(Z) + offset) as one system, whose steps are too cheap to need a history."""
+    if z0 is None and config.max_iter is None and not config.indexing:  # Else steps are counted from zero.
+        z0 = activation(offset.detach().clone())
+    return replace(layer_problem(weight, activation, offset, z0, 0), cheap=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -141,7 +142,7 @@ def at_least_float32(values: Tensor) -> Tensor:
 
 def spectral_norm(matrix: Tensor) -> Tensor:
     """The 2-norm, exact and differentiable."""
-    if not matrix.detach().sum().isfinite():
+    if not math.isfinite(matrix.detach().sum()):
         raise ValueError("The recurrent weights must be finite; got NaN or infinity. Training has diverged.")
     return torch.linalg.svdvals(at_least_float32(matrix))[0]
 

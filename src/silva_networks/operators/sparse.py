@@ -61,9 +61,16 @@ class Pattern:
     def mirror(self) -> tuple[Pattern | None, Tensor]:
         """The transpose's pattern, None if it is the same, and where its entries are in this one."""
         rows, order = _sort(self.columns.long(), self.size)
-        rows, columns = rows.int(), self.rows.index_select(0, order)
+        return self._mirror(rows.int(), self.rows.index_select(0, order), order.int())
+
+    def offer_mirror(self, rows: Tensor, columns: Tensor, order: Tensor) -> None:
+        """Saves a sort if these are all the entries in the transpose's order, as a matrix's often are."""
+        if len(rows) == len(self.rows) and (columns.add(rows, alpha=self.size).diff() > 0).all():
+            self.mirror = self._mirror(rows.int(), columns.int(), order)
+
+    def _mirror(self, rows: Tensor, columns: Tensor, order: Tensor) -> tuple[Pattern | None, Tensor]:
         same = torch.equal(columns, self.columns) and torch.equal(rows, self.rows)
-        return (None if same else Pattern(self.size, rows, columns)), order.int()
+        return (None if same else Pattern(self.size, rows, columns)), order
 
     def csr(self, values: Tensor) -> Tensor:
         with warnings.catch_warnings():
@@ -99,7 +106,8 @@ class Kernel:
     def is_symmetric(self) -> bool:
         pattern, values = self.pattern, self.values
         if self.transpose.pattern is pattern:
-            return torch.allclose(self.transpose.values, values, 8 * torch.finfo(values.dtype).eps, 0)
+            mirrored, rounding = self.transpose.values, 8 * torch.finfo(values.dtype).eps
+            return torch.equal(mirrored, values) or torch.allclose(mirrored, values, rounding, 0)
         if (present := values != 0).all():
             return False
         nonzero = Pattern(pattern.size, pattern.rows[present], pattern.columns[present])
@@ -116,7 +124,7 @@ class Kernel:
         pattern, matrix = self.pattern, self.dense
         if matrix is None and z.is_cpu and z.dtype == torch.float32 and z.numel():
             # The same CSR product, by a kernel that prefetches rows: faster once z outgrows the cache.
-            rows = z.detach().contiguous()
+            rows = (z.detach() if z.requires_grad else z).contiguous()
             return torch.embedding_bag(
                 rows, pattern.columns, pattern.starts, False, 0, False, self.values, True
             )[0]
@@ -132,11 +140,14 @@ class _Product(torch.autograd.Function):
         ctx: Any, values: Tensor, z: Tensor, offset: Tensor | None, kernel: Kernel, transposed: bool
     ) -> Tensor:
         ctx.save_for_backward(values, z if ctx.needs_input_grad[0] else None)
+        ctx.set_materialize_grads(False)  # A first derivative leaves the solver's spare evaluation unused.
         ctx.kernel, ctx.transposed = kernel, transposed
         return kernel.multiply(values, z, offset, transposed)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None, None
         (values, z), needed = ctx.saved_tensors, ctx.needs_input_grad
         pair = (z, grad) if ctx.transposed else (grad, z)
         return (

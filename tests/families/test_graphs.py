@@ -1,0 +1,278 @@
+"""The nonlinear graph families, against dense float64 algebra."""
+
+import pytest
+import scipy.optimize
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import silva_networks as silva
+
+FAMILIES = ["ignn", "mignn", "pgcn_deq"]
+
+
+def build(family, **options):
+    return silva.silva_equilibrium_model(family, **{"in_dim": 3, "state_dim": 4, "out_dim": 2, **options})
+
+
+def ring(nodes):
+    forward = torch.stack((torch.arange(nodes), torch.arange(nodes).roll(1)))
+    return torch.cat((forward, forward.flip(0)), 1)
+
+
+def star(leaves):
+    return torch.stack((torch.zeros(leaves, dtype=torch.int64), torch.arange(1, leaves + 1)))
+
+
+def incoming(edges, nodes, weights=None):
+    weights = torch.ones(edges.shape[1]) if weights is None else weights
+    return torch.zeros(nodes, nodes).index_put((edges[1], edges[0]), weights, accumulate=True)
+
+
+def normalised(matrix):
+    root = torch.where(matrix.sum(1) > 0, matrix.sum(1), 1).rsqrt()
+    return root[:, None] * matrix * root
+
+
+def root_of(function, shape):
+    def residual(flat):
+        z = torch.from_numpy(flat).view(shape)
+        return (function(z) - z).detach().flatten().numpy()
+
+    found = scipy.optimize.root(residual, torch.zeros(shape).flatten().numpy(), tol=1e-12)
+    assert abs(found.fun).max() < 1e-10
+    return torch.from_numpy(found.x).view(shape)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_form_of_a_graph_gives_one_answer(family):
+    model, x, edges, weights = build(family), torch.randn(12, 3), ring(11)[:, 3:], 0.5 + torch.rand(19)
+    expected, matrix = model(x, edges, edge_weight=weights), incoming(edges, 12, weights).T
+    assert_close(model(x, edges.int(), edge_weight=weights), expected)
+    for form in (matrix, matrix.to_sparse(), matrix.to_sparse_csr(), silva.SILVAGraph(edges, 12, weights)):
+        assert_close(model(x, form), expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_edges_no_nodes_and_low_precision(family):
+    model, x, none = build(family), torch.randn(20, 3), torch.zeros(2, 0, dtype=torch.int64)
+    assert_close(model(x, none)[:1], model(x[:1], none), rtol=1e-3, atol=1e-4)
+    assert model(x[:0], none, return_result=True).output.shape == (0, 2)
+    expected = model(x, ring(20))
+    with torch.autocast("cpu"):
+        mixed = model(x, ring(20))
+    mixed.sum().backward()
+    for output in (mixed, model.bfloat16()(x.bfloat16(), ring(20))):
+        assert_close(output.float(), expected, rtol=0.1, atol=0.1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_relabelling_nodes_and_edges_relabels_the_output(family, float64):
+    model, x, edges = build(family), torch.randn(10, 3), torch.randint(10, (2, 25))
+    fields = {"edge_weight": torch.rand(25)} | ({"edge_velocity": torch.randn(25)} if "pg" in family else {})
+    nodes, order = torch.randperm(10), torch.randperm(25)
+    moved = model(x[nodes], nodes.argsort()[edges[:, order]], **{k: v[order] for k, v in fields.items()})
+    assert_close(moved, model(x, edges, **fields)[nodes])
+
+
+@pytest.mark.parametrize("pooling", ["mean", "sum", "max"])
+@pytest.mark.parametrize(("family", "options"), [("ignn", {"normalization": "none"}), ("pgcn_deq", {})])
+def test_a_graph_does_not_depend_on_its_batch_mates(family, options, pooling, float64):
+    model, x = build(family, task="graph", pooling=pooling, **options), torch.randn(11, 3)
+    small, dense = ring(5), torch.ones(6, 6).nonzero().T
+    both = model(x, torch.cat((small, dense + 5), 1), batch=(torch.arange(11) >= 5).long())
+    assert_close(both, torch.cat((model(x[:5], small), model(x[5:], dense))))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "silva_layer"])
+def test_trains_in_a_pytorch_geometric_loop(family):
+    from torch_geometric.data import Data
+    from torch_geometric.loader import DataLoader
+
+    def example(nodes):  # The label depends on the neighbours alone.
+        x = torch.randn(nodes, 3)
+        return Data(x, ring(nodes), y=(x[:, 0].roll(1) + x[:, 0].roll(-1) > 0).long())
+
+    if family == "silva_layer":
+        model = silva.SILVALayer(3, 8, local="graph", global_term="mean")
+    else:
+        model = build(family, state_dim=8)
+    optimizer, correct = torch.optim.Adam(model.parameters(), lr=0.08), []
+    for data in DataLoader([example(20 + index % 7) for index in range(75)], batch_size=3, shuffle=True):
+        optimizer.zero_grad()
+        fields = {} if family == "mignn" else {"batch": data.batch}
+        logits = model(data.x, data.edge_index, **fields)[:, :2]
+        nn.functional.cross_entropy(logits, data.y).backward()
+        optimizer.step()
+        correct.append((logits.argmax(1) == data.y).float().mean())
+    assert sum(correct[-5:]) / 5 > 0.7
+
+
+class TestImplicitGraph:
+    def test_solves_its_equation(self, float64):
+        model, x, edges = build("ignn"), torch.randn(6, 3), torch.tensor([[0, 1, 2, 2, 3], [1, 2, 0, 0, 4]])
+        model.project_recurrent_norm(0.5)
+        weight, p = model.state_projection.weight, normalised(incoming(edges, 6) + torch.eye(6))
+        assert_close(torch.linalg.matrix_norm(weight, 2), torch.tensor(0.5))
+        expected = root_of(lambda z: torch.relu(p @ z @ weight.T + model.input_projection(x)), (6, 4))
+        result = model(x, edges, return_result=True)
+        assert_close(result.state, expected)
+        assert_close(model.transition(expected, x, edges), expected)
+        assert_close(result.contraction_certificate, torch.tensor(0.5))
+
+    @pytest.mark.parametrize("bias", [False, True])
+    def test_large_weights_on_an_unnormalised_ring_are_rescaled(self, bias, float64):
+        projection = nn.Linear(4, 4, bias=bias)
+        model, x = build("ignn", normalization="none", state_projection=projection), torch.randn(8, 3)
+        projection.weight.data = 10 * torch.eye(4)
+        result = model(x, ring(8), return_result=True)
+        assert_close(result.recurrent_scale, torch.full((8,), 0.99 / 20))
+        messages = 0.99 / 20 * incoming(ring(8), 8) @ projection(result.state)
+        assert_close(result.state, torch.relu(messages + model.input_projection(x)))
+        result.output.sum().backward()
+        assert projection.weight.grad.isfinite().all()
+        assert torch.equal(projection.weight, 10 * torch.eye(4))
+
+    def test_a_transition_module_replaces_the_map(self):
+        class Halve(nn.Module):
+            def forward(self, z, x, edge_index, edge_weight):
+                return 0.5 * z + x * edge_weight[0]
+
+        model, x = build("ignn", state_dim=3, transition_module=Halve()), torch.randn(4, 3)
+        state = model(x, ring(4), edge_weight=torch.full((8,), 3.0), return_result=True).state
+        assert_close(state, 6 * x, rtol=1e-4, atol=1e-4)
+        with pytest.raises(ValueError, match="not both"):
+            build("ignn", transition_module=Halve(), input_projection=nn.Identity())
+
+
+class TestMonotoneGraph:
+    @staticmethod
+    def true_margin(model, edges, nodes):
+        g = (torch.eye(nodes) - normalised(incoming(edges, nodes))) / 2
+        product = torch.kron(g, model.transition.channel_weight().detach())
+        return 1 - torch.linalg.eigvalsh(product + product.T)[-1] / 2
+
+    @pytest.mark.parametrize("step_size", [None, 0.1])
+    @pytest.mark.parametrize("activation", [torch.relu, torch.tanh])
+    @pytest.mark.parametrize("splitting", ["auto", "forward_backward", "peaceman_rachford"])
+    def test_each_splitting_solves_the_equation_and_its_adjoint(
+        self, splitting, activation, step_size, float64
+    ):
+        transition = silva.SILVAMonotoneGraphTransition(
+            3, 4, margin=0.3, step_size=step_size, activation=activation
+        )
+        transition.c_factor.data *= 4
+        transition.skew_factor.data *= 15
+        model, x = build("mignn", transition=transition, splitting=splitting), torch.randn(6, 3)
+        g = (torch.eye(6) - incoming(ring(6), 6) / 2) / 2
+        weight, injection = transition.channel_weight().detach(), transition.source(x).detach()
+        expected = root_of(lambda z: activation(g @ z @ weight.T + injection), (6, 4))
+        result = model(x, ring(6), return_result=True)
+        assert_close(result.state, expected)
+        assert_close(transition(expected, x, ring(6)), expected)
+        assert splitting in ("auto", result.splitting)
+        assert 0.3 <= result.monotonicity_certificate <= self.true_margin(model, ring(6), 6) + 1e-12
+
+        slope = ((expected > 1e-9).double() if activation is torch.relu else 1 - expected**2).flatten().diag()
+        jacobian = torch.linalg.solve(torch.eye(24) - slope @ torch.kron(g, weight), slope)
+        result.state.sum().backward()
+        assert_close(transition.source.bias.grad, jacobian.sum(0).view(6, 4).sum(0))
+
+    @pytest.mark.parametrize("splitting", ["forward_backward", "peaceman_rachford"])
+    def test_the_splittings_converge_without_acceleration(self, splitting):
+        config = silva.SolverConfig(
+            solver="picard", backward_solver="picard", max_iter=900, backward_max_iter=900
+        )
+        model = build("mignn", margin=0.5, splitting=splitting, config=config)
+        model.transition.c_factor.data *= 8
+        model.transition.skew_factor.data *= 30
+        result = model(torch.randn(8, 3), ring(8), return_result=True)
+        result.output.sum().backward()
+        assert result.solver_result.converged
+        assert result.solver_result.backward.converged
+
+    def test_the_certificate_includes_a_directed_graph_and_an_ill_posed_problem_is_refused(self, float64):
+        model, x = build("mignn"), torch.randn(65, 3)
+        result = model(x, star(64), return_result=True)
+        assert result.monotonicity_certificate <= self.true_margin(model, star(64), 65) < 0
+        assert result.weighted_certificate > 0  # A star has no cycle, so its solution is unique anyway.
+        assert_close(model.transition(result.state, x, star(64)), result.state)
+        model.transition.skew_factor.data *= 100
+        cycle = ring(65)[:, :65]
+        assert self.true_margin(model, cycle, 65) < 0
+        with pytest.raises(ValueError, match=r"directed.*certificate is -"):
+            model(x, cycle)
+
+    def test_gradients_reach_the_weights_of_directed_edges(self, float64):
+        model, x, edges = build("mignn", margin=0.5), torch.randn(5, 3), torch.randint(5, (2, 6))
+        weights = (0.5 + torch.rand(6)).requires_grad_()
+        assert torch.autograd.gradcheck(
+            lambda w: model(x, edges, edge_weight=w), weights, eps=1e-4, fast_mode=True
+        )
+
+    def test_the_low_rank_operator_is_its_matrix(self, float64):
+        model, x = build("mignn", state_dim=16, operator_rank=2), torch.randn(5, 3)
+        transition, values = model.transition, torch.randn(2, 3, 16)
+        c, left, right = transition.c_factor, transition.skew_left, transition.skew_right
+        weight = 0.9 * torch.eye(16) - c @ c.T + left @ right.T - right @ left.T
+        assert_close(transition.channel_weight(), weight)
+        assert_close(transition.apply_channel_weight(values), values @ weight.T)
+        assert_close(
+            transition.monotonicity_certificate(), 1 - torch.linalg.eigvalsh(weight + weight.T)[-1] / 2
+        )
+        result = model(x, ring(5), return_result=True)
+        field = silva.normalized_laplacian_field(result.state, ring(5))
+        assert_close(result.state, torch.relu(field @ weight.T + transition.source(x)))
+        assert_close(result.monotonicity_certificate, torch.tensor(0.1))
+
+    def test_represents_the_chain_data_exactly(self, float64):
+        data = silva.make_monotone_chain_dataset(diffusion=0.5, dtype=torch.float64)
+        transition = silva.SILVAMonotoneGraphTransition(1, 1, margin=0.5, activation=nn.Identity())
+        transition.source = nn.Identity()
+        transition.c_factor.data.fill_(1)
+        model = silva.SILVAMonotoneGraphEquilibrium(1, 1, 1, transition=transition, readout=nn.Identity())
+        assert_close(model(data.source, data.edge_index), data.target)
+
+    def test_a_transition_and_certificate_of_ones_own(self):
+        class Halve(nn.Module):
+            def forward(self, state, inputs, edge_index, edge_weight):
+                return 0.5 * state + inputs
+
+        model = build("mignn", state_dim=3, transition=Halve(), certificate=lambda: torch.tensor(0.5))
+        result = model(x := torch.randn(4, 3), ring(4), return_result=True)
+        assert_close(result.state, 2 * x, rtol=1e-4, atol=1e-4)
+        assert result.monotonicity_certificate == 0.5
+        with pytest.raises(ValueError, match="margin belongs"):
+            build("mignn", transition=Halve(), margin=0.5)
+
+
+class TestPhysicsGraph:
+    def test_the_fields_follow_their_definitions(self):
+        edges = torch.tensor([[0, 0, 1, 2, 2], [1, 1, 2, 2, 0]])  # A duplicate, a loop, and node 3 alone.
+        z, weight, velocity = torch.randn(4, 2), torch.rand(5), torch.randn(5)
+        expected = torch.zeros(2, 4, 2)
+        for (i, j), w, v in zip(edges.T, weight, velocity, strict=True):
+            expected[:, j] += torch.stack((w * (z[i] - z[j]), v * (z[j] - z[i]))) / (edges[1] == j).sum()
+        fields = silva.graph_convection_diffusion(z, edges, edge_weight=weight, edge_velocity=velocity)
+        assert_close(torch.stack(fields), expected)
+        assert not silva.graph_convection_diffusion(z, edges)[1].any()
+        with pytest.raises(ValueError, match="must not be negative"):
+            silva.graph_convection_diffusion(z, edges, edge_weight=-weight)
+
+    @pytest.mark.parametrize("hooked", [False, True])
+    def test_represents_the_transport_data_exactly(self, hooked, float64):
+        scales = {"reaction_scale": 0.1, "diffusion_scale": 0.3, "advection_scale": 0.2}
+        data = silva.make_graph_transport_dataset(**scales, dtype=torch.float64)
+        transition = silva.SILVAGraphConvectionDiffusion(3, 1, **scales, activation=nn.Identity())
+        model = silva.SILVAPhysicsGuidedGraphDEQ(3, 1, 1, transition=transition, readout=nn.Identity())
+        weights = {f"{name}.weight": torch.ones(1, 1) for name in ("reaction", "diffusion", "advection")}
+        weights |= {"source.weight": torch.eye(1, 3), "source.bias": torch.zeros(1)}
+        model.load_state_dict({f"transition_module.{key}": value for key, value in weights.items()})
+        if hooked:
+            transition.advection.register_forward_hook(lambda *_: None)
+        output = model(
+            data.x, data.edge_index, edge_weight=data.edge_weight, edge_velocity=data.edge_velocity
+        )
+        assert_close(output, data.target)
+        assert data.equation_residual(output).abs().max() < 1e-8

@@ -1,0 +1,154 @@
+import copy
+import pickle
+
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from silva_networks import SILVAGraph
+from silva_networks.operators.pooling import pool
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+
+
+def adjacency(edges, nodes, weights):
+    return weights.new_zeros(nodes, nodes).index_put(tuple(edges), weights, accumulate=True)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(st.integers(1, 24), st.integers(0, 60), st.sampled_from([torch.float32, torch.float64]))
+def test_every_form_gives_the_same_product_and_sound_bounds(nodes, count, dtype):
+    edges, weights = torch.randint(nodes, (2, count)), torch.randn(count, dtype=dtype)
+    matrix, z = adjacency(edges, nodes, weights), torch.randn(nodes, 3, dtype=dtype)
+    uncoalesced = torch.sparse_coo_tensor(edges, weights, matrix.shape, check_invariants=True)
+    forms = [(edges, weights), (edges.int(), weights[:, None]), (SILVAGraph(edges, nodes), weights)]
+    forms += [(form, None) for form in (matrix, uncoalesced, matrix.to_sparse_csr(), SILVAGraph(matrix))]
+    for form, weight in forms:
+        graph = SILVAGraph.of(form, z, weight)
+        assert_close(graph(z), matrix.T @ z)
+        assert_close(graph.T.affine(z, z), matrix @ z + z)
+    assert graph.is_symmetric() == torch.equal(matrix, matrix.T)
+    assert SILVAGraph(matrix + matrix.T).normalized().is_symmetric()
+    assert graph.radius_bound() * 1.0001 >= torch.linalg.eigvals(matrix.double().abs()).abs().max()
+    assert graph.norm_bound() * 1.0001 >= torch.linalg.matrix_norm(matrix, 2)
+
+
+def test_a_csr_matrix_with_unsorted_columns():
+    columns, values = torch.tensor([1, 0, 1, 0]), torch.tensor([2.0, 1, 3, 2])
+    graph = SILVAGraph(
+        torch.sparse_csr_tensor(torch.tensor([0, 2, 4]), columns, values, check_invariants=False)
+    )
+    assert graph.is_symmetric()
+    assert_close(graph.T(torch.eye(2)), torch.tensor([[1.0, 2], [2, 3]]))
+
+
+def test_a_large_graph_stays_sparse_forward_and_backward():
+    nodes = 200_000  # A dense matrix would need 160 GB.
+    edges, z = torch.randint(nodes, (2, nodes)), torch.randn(nodes, 2)
+    weights = torch.rand(nodes, requires_grad=True)
+    product = SILVAGraph(edges, nodes, weights)(z)
+    expected = scipy.sparse.coo_array((weights.detach(), tuple(edges)), (nodes, nodes)).T @ z.numpy()
+    assert_close(product, torch.from_numpy(expected))
+    product.sum().backward()
+    assert_close(weights.grad, z[edges[0]].sum(1))
+
+
+def test_a_dense_copy_that_cannot_fit_is_refused():
+    with pytest.raises(MemoryError, match="Keep it sparse"):
+        SILVAGraph(torch.zeros(2, 0, dtype=torch.int64), 2_000_000).to_dense()
+
+
+def test_normalisations():
+    edges, weights = torch.tensor([[0, 0, 1, 2], [1, 2, 2, 2]]), torch.tensor([3.0, 1.0, 1.0, 2.0])
+    graph = SILVAGraph(edges, 4, weights)
+    looped = torch.tensor([[1.0, 0, 0, 0], [3, 1, 0, 0], [1, 1, 2, 0], [0, 0, 0, 1]])
+    degree = looped.sum(1)
+    assert_close(graph.normalized("row").to_dense(), looped / degree[:, None])
+    assert_close(graph.normalized().to_dense(), looped / torch.outer(degree, degree).sqrt())
+    assert_close(graph.normalized("row", self_loops=False).to_dense().sum(1), torch.tensor([0.0, 1, 1, 0]))
+    assert graph.normalized() is graph.normalized()
+    assert graph.normalized("none") is graph
+
+
+def test_the_radius_bound_is_tight_and_found_for_each_graph():
+    star = torch.stack((torch.zeros(16, dtype=torch.int64), torch.arange(1, 17)))
+    edges = torch.cat((star, torch.tensor([[17], [18]])), 1)
+    graph = SILVAGraph(torch.cat((edges, edges.flip(0)), 1))
+    assert_close(graph.radius_bound((torch.arange(19) > 16).long()), torch.tensor([4.0] * 17 + [1.0] * 2))
+
+
+def test_zero_weights_need_no_reverse_edge():
+    edges = torch.tensor([[0, 1, 1], [1, 0, 2]])
+    assert SILVAGraph(edges, edge_weight=torch.tensor([1.0, 1, 0])).is_symmetric()
+    assert not SILVAGraph(edges, edge_weight=torch.tensor([1.0, 2, 0])).is_symmetric()
+
+
+@pytest.mark.parametrize("nodes", [3, 9])
+def test_first_and_second_derivatives(nodes, float64):
+    edges = torch.randint(nodes, (2, 7))
+    inputs = (torch.rand(7, requires_grad=True), torch.randn(nodes, 2, requires_grad=True))
+
+    def function(weights, z):
+        graph = SILVAGraph(edges, nodes, weights).normalized()
+        return graph.T.affine(graph(z), z)
+
+    assert torch.autograd.gradcheck(function, inputs)
+    assert torch.autograd.gradgradcheck(function, inputs)
+
+
+def test_gradients_reach_a_matrix_and_the_zeros_of_a_dense_one():
+    matrix, z = torch.eye(6).roll(1, 0), torch.randn(6, 2)
+    dense, sparse = matrix.clone().requires_grad_(), matrix.to_sparse().requires_grad_()
+    for form in (dense, sparse):
+        SILVAGraph(form)(z).sum().backward()
+    assert_close(dense.grad, z.sum(1, keepdim=True).expand(6, 6))
+    assert_close(sparse.grad.to_dense(), dense.grad * matrix)
+
+
+def test_a_graph_built_once_follows_learned_weights():
+    edges, weights, z = torch.tensor([[0, 1], [1, 2]]), torch.ones(2, requires_grad=True), torch.ones(3, 1)
+    graph = SILVAGraph(edges, edge_weight=weights)
+    for total in (2.0, 4.0):
+        product = SILVAGraph.of(graph, z)(z).sum()
+        product.backward()
+        assert product == total
+        weights.data += 1
+
+
+def test_a_graph_first_used_in_inference_mode_can_be_trained_on_and_copied():
+    z = torch.randn(30, 2, requires_grad=True)
+    with torch.inference_mode():
+        graph = SILVAGraph(torch.randint(30, (2, 40)), 30)
+        expected = graph.normalized().T(torch.ones(30, 2))
+    for other in (graph, copy.deepcopy(graph), pickle.loads(pickle.dumps(graph))):
+        assert_close(torch.autograd.grad(other.normalized()(z).sum(), z)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("graph", "weight", "message"),
+    [
+        (torch.tensor([[0], [4]]), None, "from 0 to 3; got 4"),
+        (torch.tensor([[0], [-1]]), None, "from 0 to 3; got -1"),
+        (torch.zeros(5, 2, dtype=torch.int64), None, r"edge_index must have shape \(2, edges\)"),
+        (torch.zeros(2, 5), None, "int32 or int64"),
+        (torch.eye(3), None, r"must have shape \(4, 4\)"),
+        (torch.eye(4), torch.ones(4), "its own weights"),
+        (torch.tensor([[0], [1]]), torch.ones(2), r"edge_weight must have shape \(1\)"),
+        (torch.tensor([[0], [1]]), torch.tensor([torch.nan]), "must be finite"),
+        (SILVAGraph(torch.tensor([[0], [1]])), None, "num_nodes"),
+    ],
+)
+def test_bad_graphs_are_explained(graph, weight, message):
+    with pytest.raises(ValueError, match=message):
+        SILVAGraph.of(graph, torch.ones(4, 1), weight)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "expected"), [("mean", [-2.0, 0, 5]), ("sum", [-4.0, 0, 5]), ("max", [-1.0, 0, 5])]
+)
+def test_pooling_with_an_unsorted_batch_and_an_empty_graph(pooling, expected):
+    values = torch.tensor([[-1.0], [5.0], [-3.0]])
+    assert pool(values, torch.tensor([0, 2, 0], dtype=torch.int32), pooling).flatten().tolist() == expected
