@@ -8,9 +8,11 @@ from torch.nn import functional as F
 
 import silva_networks as silva
 
-SETTINGS = (("picard", "unrolled"), ("picard", "picard"), ("anderson", "anderson"), ("picard", "gmres"))
+SETTINGS = (("picard", "unrolled"), ("picard", "picard"), ("anderson", "anderson"))
 # Batch, channels, grid, modes, depth.
 SIZES = ((32, 32, 16, 6, 1), (16, 32, 32, 8, 1), (8, 32, 64, 12, 1), (2, 32, 85, 12, 3))
+# A state so small that fixed costs rule, and spectral weights that have grown as training makes them.
+HARDER = ((8, 8, 16, 4, 1), (16, 32, 32, 8, 1, 200))
 EQUATIONS = (
     ("elliptic", silva.make_periodic_elliptic_dataset, "forcing"),
     ("Darcy", silva.make_darcy_dataset, "coefficient"),
@@ -31,11 +33,12 @@ def in_our_layout(theirs):
     return ours
 
 
-def measure(batch, channels, grid, modes, depth):
+def measure(batch, channels, grid, modes, depth, spectral=1):
     torch.manual_seed(0)
     peer = load_peer("silva_networks").SILVAFNODEQ
     options = {"modes_height": modes, "modes_width": modes, "block_depth": depth}
     weights = peer(1, channels, 1, **options).state_dict()
+    weights = {name: value * (spectral if "spectral" in name else 1) for name, value in weights.items()}
     data = silva.make_periodic_elliptic_dataset(samples=batch, height=grid, width=grid)
 
     def stepper(model, weights, dtype=torch.float32):
@@ -62,11 +65,12 @@ def measure(batch, channels, grid, modes, depth):
         for setting in SETTINGS
     }
     best = fastest(settings, lambda result: error(in_our_layout(result[1])) < 1e-3)
-    times = race(ours, settings[best], budget=3)
+    times = race(ours, settings[best], budget=2)
     with silva.SolveRecorder() as recorder:
         (output, gradients), (its_output, its_gradients) = ours(), settings[best]()
     return times[1] / times[0], [
-        f"{batch} × {channels} × {grid}², {modes} modes, depth {depth}",
+        f"{batch} × {channels} × {grid}², {modes} modes, depth {depth}"
+        + f", K × {spectral}" * (spectral != 1),
         best,
         *(f"{1e3 * seconds:.1f}" for seconds in times),
         f"{times[1] / times[0]:.1f}×",
@@ -107,8 +111,10 @@ def residuals(name, build, inputs):
 def main():
     ratios, rows = zip(*(measure(*size) for size in SIZES), strict=True)
     header = ["state", "its setting", "ours, ms", "its ms", "ratio", "our steps"]
-    print_table("Fourier training step", [*header, "gradient error, ours / its", "outputs differ by"], rows)
+    header += ["gradient error, ours / its", "outputs differ by"]
+    print_table("Fourier training step, as constructed", header, rows)
     print_summary(ratios)
+    print_table("Less favourable Fourier steps", header, [measure(*size)[1] for size in HARDER])
     header = ["equation", "relative L2", "solver's residual", "PDE residual", "the target's PDE residual"]
     print_table("Both residuals after 100 steps, 16²", header, [residuals(*row) for row in EQUATIONS])
 

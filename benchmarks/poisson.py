@@ -12,10 +12,10 @@ import silva_networks as silva
 
 SETTINGS = [
     (step_size, solver, backward)
-    for step_size in (1.0, 0.5, 0.25)
-    for solver, backward in (("picard", "unrolled"), ("anderson", "anderson"), ("anderson", "gmres"))
+    for step_size in (0.25, 0.2, 0.15, 0.1)
+    for solver, backward in (("picard", "unrolled"), ("anderson", "anderson"))
 ]
-SIZES = ((4, 32, 16), (2, 64, 32))  # Batch, side, filters.
+SIZES = ((4, 32, 16), (2, 64, 16))  # Batch, side, filters.
 
 
 class RidgeGradient(nn.Module):
@@ -23,7 +23,7 @@ class RidgeGradient(nn.Module):
 
     def __init__(self, filters):
         super().__init__()
-        self.filters = nn.Parameter(0.2 * torch.randn(filters, 1, 5, 5) / filters**0.5)
+        self.filters = nn.Parameter(0.4 * torch.randn(filters, 1, 5, 5) / filters**0.5)
 
     def forward(self, x):
         filters = self.filters - self.filters.mean((2, 3), keepdim=True)
@@ -56,11 +56,12 @@ def measure(batch, side, filters):
     )
     settings = {
         f"step {size}, {solver} + {backward}": stepper(
-            peer, regularizer, data, peer_config(solver, backward, budget=200), step_size=size
+            peer, regularizer, data, peer_config(solver, backward, budget=300), step_size=size
         )
         for size, solver, backward in SETTINGS
     }
-    best = fastest(settings, lambda result: relative_error(result[1], truth) < 1e-3)
+    # Its small fixed step meets the tolerance far from the solution, so it is allowed a large error.
+    best = fastest(settings, lambda result: relative_error(result[1], truth) < 5e-2)
     times = race(ours, settings[best], budget=3)
     with silva.SolveRecorder() as recorder:
         results = ours(), settings[best]()

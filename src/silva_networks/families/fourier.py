@@ -73,6 +73,7 @@ class SILVAFNODEQBlock(nn.Module):
         check_choice("injection", injection, ("outside", "inside"))
         self.channels, self.modes = channels, _resolve_modes(modes, modes_height, modes_width)
         self.state_scale, self.activation, self.injection = state_scale, activation, injection
+        self.depth, self.pointwise_width = depth, pointwise_width
         self.layers = nn.ModuleList(FourierLayer(channels, self.modes, pointwise_width) for _ in range(depth))
 
     def forward(self, state: Tensor, forcing: Tensor) -> Tensor:
@@ -161,8 +162,11 @@ class SILVAFNODEQ(nn.Module):
             "injection": injection,
             "pointwise_width": pointwise_width,
         }
-        if block is not None and tuple(options.values()) != (1, 0.1, torch.tanh, "outside", None):
-            raise ValueError(f"The default block's {', '.join(options)} cannot be given with your own block.")
+        for (name, value), default in zip(
+            options.items(), (1, 0.1, torch.tanh, "outside", None), strict=True
+        ):
+            if block is not None and value not in (default, getattr(block, name, default)):
+                raise ValueError(f"{name} belongs to the default block; set it on your own block instead.")
         if forcing_lift is None:
             forcing_lift = Pointwise(in_channels + len(modes) * coordinates, state_channels)
         self.in_channels, self.state_channels, self.out_channels = in_channels, state_channels, out_channels

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..operators.imaging import check_not_negative
 from ..operators.layer import identity, initial_state, is_plain
+from ..operators.linear import at_least_float32
 from ..operators.mirror import Operator, PoissonObjective, SpectralDescent
 from ..solvers.checks import check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
@@ -27,7 +28,7 @@ def _counts(observation: Tensor) -> Tensor:
     check_not_negative("observation", observation)
     if not observation.is_floating_point():
         return observation.to(torch.get_default_dtype())
-    return observation.to(torch.promote_types(observation.dtype, torch.float32))
+    return at_least_float32(observation)
 
 
 class SILVABurgMirrorTransition(nn.Module):

@@ -126,7 +126,8 @@ class SpectralConvolution(nn.Module):
 
     def prepare(self, like: Tensor) -> FourierMap:
         """The map on `like`'s grid. It keeps the frequencies under Nyquist's, whose sign is lost."""
-        weight, frequencies = self.weight, []
+        weight: Tensor = self.weight
+        frequencies = []
         for axis, (count, size) in enumerate(zip(self.modes, like.shape[1:-1], strict=True)):
             lowest, highest = -count if axis else 0, (size - 1) // 2
             band = range(max(lowest, -highest), min(count, highest + 1))

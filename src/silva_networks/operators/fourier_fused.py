@@ -19,7 +19,7 @@ from ..solvers.problem import Iteration, Map, Problem
 from .fourier import FourierLayer
 from .layer import Elementwise
 
-_QUICK = 0.1
+_QUICK = 0.1  # A rate under this makes a solve a matter of a few steps.
 
 
 def _tanh_by_sigmoid_(values: Tensor) -> Tensor:
@@ -45,24 +45,23 @@ class _Visit:
 
 
 class _Layer:
+    """A layer's weights for one pass. `local` and `bias` include the scale; `spectral` does not."""
+
     def __init__(
         self, layer: FourierLayer, scale: float, activation: Elementwise, inside: bool, g: Tensor
     ) -> None:
         self.basis, self.spectral = layer.spectral.prepare(g)
-        self.local, self.bias = (
-            (scale * layer.local.weight.T).to(g.dtype),
-            (scale * layer.local.bias).to(g.dtype),
-        )
+        self.local = (scale * layer.local.weight.T).to(g.dtype)
+        self.bias = (scale * layer.local.bias).to(g.dtype)
         self.scale, self.activation, self.inside = scale, activation, inside
         self.last: _Visit | None = None
 
     @torch.no_grad()
     def gains(self) -> tuple[float, float]:
         """The factors by which the spectral and the pointwise part stretch a typical smooth field."""
-        spectral, root = torch.view_as_real(self.spectral), len(self.local) ** 0.5
-        return self.scale * float(spectral.norm()) / len(spectral) ** 0.5 / root, float(
-            self.local.norm()
-        ) / root
+        modes, channels, _ = self.spectral.shape
+        spectral = float(torch.view_as_real(self.spectral).norm()) / math.sqrt(modes * channels)
+        return self.scale * spectral, float(self.local.norm()) / math.sqrt(channels)
 
     def linear(self, v: Tensor, coefficients: Tensor, spectral: Tensor, local: Tensor) -> Tensor:
         rows = self.basis.synthesise(torch.bmm(coefficients, spectral)).reshape(-1, len(local)).to(v.dtype)
@@ -73,10 +72,8 @@ class _Layer:
         if self.last is None or not (v.is_set_to(self.last.v) and g.is_set_to(self.last.g)):
             self.last = None
             coefficients = self.basis.analyse(v)
-            field, activate = (
-                self.linear(v, coefficients, self.spectral, self.local).add_(self.bias),
-                self.activation.apply_,
-            )
+            field = self.linear(v, coefficients, self.spectral, self.local).add_(self.bias)
+            activate = self.activation.apply_
             output = activate(field.add_(g)) if self.inside else activate(field).add_(g)
             self.last = _Visit(v.detach(), g.detach(), coefficients, output)
         return self.last
@@ -114,11 +111,8 @@ class _Apply(torch.autograd.Function):
             slope, coefficients = layer.slope(output, g), layer.basis.analyse(v)
             transposed = spectral.mH, local.T
         else:
-            slope, coefficients, transposed = (
-                layer.slope_at(ctx.visit),
-                ctx.visit.coefficients,
-                layer.transposed,
-            )
+            slope, coefficients = layer.slope_at(ctx.visit), ctx.visit.coefficients
+            transposed = layer.transposed
         inner = slope * grad
         modes, rows = layer.basis.analyse(inner), inner.reshape(-1, len(local))
         return (
@@ -132,6 +126,8 @@ class _Apply(torch.autograd.Function):
 
 
 class _Block:
+    """B and its transposed Jacobian, each with a step that may be refined."""
+
     def __init__(self, layers: list[_Layer]) -> None:
         self.layers = layers
         gains = [layer.gains() for layer in layers]
@@ -169,8 +165,8 @@ class _Block:
             image.view(-1, len(local)).addmm_((image - v).mul_(slopes[0]).view(-1, len(local)), local)
         return image
 
-    def iteration(self, step: Map, start: Tensor, args: tuple[Tensor, ...], **options: bool) -> Any:
-        """Where the solve is sure to be short, the rate saves steps. Elsewhere it is a poor guess."""
+    def iteration(self, step: Map, start: Tensor, args: tuple[Tensor, ...], **options: Any) -> Any:
+        """Where the weights promise a short solve, the rate saves steps. Elsewhere it is a poor guess."""
         quick = 0 < self.rate < _QUICK
         return partial(Iteration, step, start, args, rate=self.rate, **options) if quick else None
 

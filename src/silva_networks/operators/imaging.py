@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..solvers.checks import check_choice, check_number, check_shape
+from .linear import at_least_float32
 
 
 def periodic_blur(field: Tensor) -> Tensor:
@@ -36,7 +37,7 @@ def poisson_kl(
     check_shape("observation", observation, "...")
     check_shape("intensity", intensity, *observation.shape)
     check_not_negative("observation", observation)
-    rate = intensity.to(torch.promote_types(intensity.dtype, torch.float32)).clamp_min(eps)
+    rate = at_least_float32(intensity).clamp_min(eps)
     terms = observation * (torch.where(observation > 0, observation, rate) / rate).log() + (
         rate - observation
     )

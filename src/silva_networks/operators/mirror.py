@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..solvers.checks import check_shape
+from ..solvers.freeze import _generators
 
 Operator = Callable[[Tensor], Tensor]
 
@@ -135,11 +135,12 @@ class PoissonObjective:
     def backtrack(self, x: Tensor, step: Callable[[Point, Tensor], Tensor]) -> Tensor:
         """One `step` from `x`, halved for each sample until Ψ falls."""
         x = self.project(x)
-        draws = _same_draws(x)
+        draws = [(write, read()) for read, write in _generators(x.device)]
         point, length = self.at(x), x.new_ones(len(x))
         with torch.no_grad():
             for _ in range(_HALVINGS):
-                draws()
+                for write, state in draws:  # A trial meets the same dropout masks.
+                    write(state)
                 rejected = self.rejects(point, self.at(step(point, length)), caution=1.0)
                 if not rejected.any():
                     break
@@ -175,7 +176,7 @@ class SpectralDescent:
         length = torch.where(curvature > 0, length, 2 * self._length).clamp_max(_LONGEST)
         self._length = torch.where(rejected, length.clamp(self._length / 16, self._length / 2), length)
         if rejected.any():
-            pairs = zip(old, new, strict=True)
+            pairs: Any = zip(old, new, strict=True)
             new = Point(*(b if a is None else torch.where(_spread(rejected, a), a, b) for a, b in pairs))
         self._point = new
         return new.x
@@ -195,11 +196,3 @@ def _value_and_gradient(potential: Operator, x: Tensor) -> tuple[Tensor, Tensor]
         values = _total(values[:, None])
         (gradient,) = torch.autograd.grad(values, x, torch.ones_like(values), create_graph=differentiate)
     return values.detach(), gradient
-
-
-def _same_draws(like: Tensor) -> Callable[[], None]:
-    """Rewinds the random state to now, so that a trial meets the same dropout masks."""
-    if like.is_cpu:
-        return partial(torch.set_rng_state, torch.get_rng_state())
-    backend = torch.get_device_module(like.device)
-    return partial(backend.set_rng_state, backend.get_rng_state(like.device), like.device)

@@ -25,7 +25,7 @@ PHOTOGRAPHS = {
 }
 EXPOSURES = (40, 60, 100)
 _SIGMA, _RADIUS = 1.2, 4
-_SIDE, _PATCH, _PATCHES = 256, 32, 240
+_SIDE, _PATCH, _PATCHES = 256, 36, 240
 _RICHARDSON_LUCY_STEPS = 40
 
 
@@ -76,11 +76,13 @@ class Restoration(Objective):
     headline = "psnr"
 
     def __init__(self) -> None:
-        pass
+        self.rim = _RADIUS
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         counts, exposure, clean = batch
-        return (model(counts) / exposure - clean).square().flatten(1).mean(1).add(1e-4).log().mean()
+        # A patch wraps round into edges that the photograph does not have, so its rim is left out.
+        error = F.pad(model(counts) / exposure - clean, [-self.rim] * 4)
+        return error.square().flatten(1).mean(1).add(1e-4).log().mean()
 
     def scores(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         counts, exposure, clean = batch
@@ -176,7 +178,7 @@ def deblur(request: Request) -> Iterator[Experiment]:
     yield Experiment(
         *build_family(request.family, transition=transition, config=config),
         Restoration(),
-        Recipe(epochs=8, learning_rate=3e-2),
+        Recipe(epochs=4, learning_rate=3e-2),
         _training_batches(),
         _held_out("validation", _SIDE // 2),
         test,
