@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import silva_networks as silva
-from silva_networks.operators.series import ChebyshevSeries, NeumannSeries
+from silva_networks.operators.series import chebyshev_series, neumann_series
 
 Eignn = silva.SILVAEfficientInfiniteGraphEquilibrium
 Mgnni = silva.SILVAMultiscaleGraphImplicitNetwork
@@ -217,10 +217,10 @@ def test_a_series_spends_its_terms_on_the_slow_columns():
         widths.append(z.shape[1])
         return operator @ z
 
-    assert_close(ChebyshevSeries(gains, -1, 1, 1e-10)(product, values.clone()), torch.stack(columns, 1))
+    assert_close(chebyshev_series(product, -1, 1, gains, values.clone(), 1e-10), torch.stack(columns, 1))
     terms = len(widths)
     assert sum(widths) < 0.5 * 48 * terms
-    assert_close(NeumannSeries(gains, 1, 1e-10)(product, values), torch.stack(columns, 1))
+    assert_close(neumann_series(product, 1, gains, values, 1e-10), torch.stack(columns, 1))
     assert len(widths) - terms > 3 * terms
 
 

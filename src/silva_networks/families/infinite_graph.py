@@ -116,4 +116,5 @@ class SILVAEfficientInfiniteGraphEquilibrium(nn.Module):
         if not return_result:
             return output
         mode = "closed_form" if closed else "iterative"
-        return SILVAEfficientGraphOutput(output, result.z, result, mode, partial(equation.margin))
+        margin: Any = partial(equation.margin)
+        return SILVAEfficientGraphOutput(output, result.z, result, mode, margin)

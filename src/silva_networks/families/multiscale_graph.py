@@ -132,7 +132,7 @@ class SILVAMultiscaleGraphImplicitNetwork(nn.Module):
         output = self.readout(state)
         if not return_result:
             return output
-        margins = partial(_margins, equations)
+        margins: Any = partial(_margins, equations)
         return SILVAMultiscaleGraphOutput(output, state, states, results, weights, self.scales, margins)
 
     def _weights(self, states: Sequence[Tensor]) -> Tensor:

@@ -22,7 +22,7 @@ from .graph import Propagation, SILVAGraph
 from .layer import identity, layer_problem
 from .linear import Dense, LinearMap, at_least_float32
 from .memory import check_fits
-from .series import ChebyshevSeries, NeumannSeries, term_count
+from .series import chebyshev_series, neumann_series, term_count
 
 _EXACT_RADIUS_NODES = 512
 _POWER_STEPS = (0, 12, 200)
@@ -132,7 +132,6 @@ class LinearPropagation:
     ) -> None:
         self.graph, self.channels, self.hops, self.spectrum = graph, channels, hops, spectrum
         self._constant = channels.detach().to(graph.values.dtype)
-        self._planned: dict[float, ChebyshevSeries | NeumannSeries] = {}
         gain = float(self._constant.norm())  # At least μ, and needs no eigenvalues.
         if not gain < torch.inf:
             raise ValueError("The channel factor and gamma must be finite; got NaN or infinity.")
@@ -191,26 +190,20 @@ class LinearPropagation:
 
     def _inverse(self, graph: SILVAGraph, values: Tensor, tol: float, closed: bool) -> Tensor:
         """The Z with Z − PᵐZM = values."""
-        gains, basis = self._eigen
+        (gains, basis), power, reach = self._eigen, _Power(graph, self.hops), self._reach
         with torch.autocast(values.device.type, enabled=False):
             rotated = values.to(basis.dtype) @ basis
             if closed:
                 spectrum = self.spectrum = self.spectrum or graph_spectrum(self.graph)
                 denominators = 1 - torch.outer(spectrum.eigenvalues**self.hops, gains)
                 rotated = spectrum.eigenvectors @ (spectrum.eigenvectors.T @ rotated).div_(denominators)
+            elif graph.is_symmetric():
+                rotated = chebyshev_series(
+                    power, -reach if self.hops % 2 else 0.0, reach, gains, rotated, tol
+                )
             else:
-                rotated = self._series(tol)(_Power(graph, self.hops), rotated)
+                rotated = neumann_series(power, reach, gains, rotated, tol)
             return (rotated @ basis.T).to(values.dtype)
-
-    def _series(self, tol: float) -> ChebyshevSeries | NeumannSeries:
-        if tol not in self._planned:
-            gains, reach = self._eigen[0], self._reach
-            self._planned[tol] = (
-                ChebyshevSeries(gains, -reach if self.hops % 2 else 0.0, reach, tol)
-                if self.graph.is_symmetric()
-                else NeumannSeries(gains, reach, tol)
-            )
-        return self._planned[tol]
 
     @cached_property
     def _eigen(self) -> tuple[Tensor, Tensor]:

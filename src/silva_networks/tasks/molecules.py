@@ -44,7 +44,7 @@ class _GraphClassifier(nn.Module):
         hidden = self.encoder(x)
         for layer, norm in zip(self.layers, self.norms, strict=True):
             hidden = hidden + norm(layer(hidden, graph)).relu()
-        return self.head(pool(hidden, batch, "sum"))  # type: ignore[no-any-return]
+        return self.head(pool(hidden, batch, "sum"))
 
 
 class _GinLayer(nn.Module):
@@ -55,7 +55,7 @@ class _GinLayer(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), _norm(), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH))
 
     def forward(self, x: Tensor, graph: SILVAGraph) -> Tensor:
-        return self.mlp(graph.affine(x, x))  # type: ignore[no-any-return]
+        return self.mlp(graph.affine(x, x))
 
 
 class _Batches:
@@ -92,8 +92,8 @@ def classify(request: Request) -> Iterator[Experiment]:
     labels = torch.cat([graph.y for graph in graphs])
     features, classes = graphs[0].num_node_features + 1, int(labels.max()) + 1
     # Shuffled, sorted by class and dealt out in turn, so that every fold has the same class shares.
-    order = torch.randperm(len(graphs), generator=torch.Generator().manual_seed(0))
-    order = order[labels[order].argsort(stable=True)].tolist()
+    shuffled = torch.randperm(len(graphs), generator=torch.Generator().manual_seed(0))
+    order = shuffled[labels[shuffled].argsort(stable=True)].tolist()
     folds = [[graphs[index] for index in order[fold::_FOLDS]] for fold in range(_FOLDS)]
     for fold in range(_FOLDS):
         test, validation, *rest = folds[fold:] + folds[:fold]

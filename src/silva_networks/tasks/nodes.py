@@ -28,7 +28,6 @@ class _Setting:
     """
 
     recipe: Recipe
-    width: int
     gamma: float
     dropout: float = 0.0
     hops: int = 0
@@ -41,14 +40,15 @@ def _adam(epochs: int, rate: float, decay: float, patience: int | None = None) -
 
 
 _SETTINGS = {
-    "cora": _Setting(_adam(200, 0.03, 2e-4, 60), 32, 0.5, dropout=0.5, hops=4, consistency=1.0),
-    "citeseer": _Setting(_adam(200, 0.03, 2e-4, 60), 32, 0.5, dropout=0.5, hops=3, consistency=1.0),
-    "chameleon": _Setting(_adam(120, 0.02, 0, 30), 32, 0.5, dropout=0.3, hops=1),
-    "texas": _Setting(_adam(100, 0.1, 1e-3), 5, 0.1, neighbours=0.3),
-    "wisconsin": _Setting(_adam(100, 0.1, 1e-3), 5, 0.1, neighbours=0.3),
-    "cornell": _Setting(_adam(100, 0.1, 1e-3), 5, 0.1, neighbours=0.2),
+    "cora": _Setting(_adam(200, 0.03, 2e-4, 60), 0.5, dropout=0.5, hops=4, consistency=1.0),
+    "citeseer": _Setting(_adam(200, 0.03, 2e-4, 60), 0.5, dropout=0.5, hops=3, consistency=1.0),
+    "chameleon": _Setting(_adam(120, 0.02, 0, 30), 0.5, dropout=0.3, hops=1),
+    "texas": _Setting(_adam(100, 0.1, 1e-3), 0.1, neighbours=0.3),
+    "wisconsin": _Setting(_adam(100, 0.1, 1e-3), 0.1, neighbours=0.3),
+    "cornell": _Setting(_adam(100, 0.1, 1e-3), 0.1, neighbours=0.2),
 }
 _WEB_PAGES = ("texas", "wisconsin", "cornell")
+_WIDTH = 32
 
 
 class NodeClassifier(nn.Module):
@@ -59,7 +59,7 @@ class NodeClassifier(nn.Module):
         self.encoder, self.equilibrium = encoder, equilibrium
 
     def forward(self, features: Any, graph: SILVAGraph, nodes: Tensor | slice) -> Tensor:
-        return self.equilibrium(self.encoder(features), graph)[nodes]  # type: ignore[no-any-return]
+        return self.equilibrium(self.encoder(features), graph)[nodes]
 
 
 class _WordEncoder(nn.Module):
@@ -67,7 +67,7 @@ class _WordEncoder(nn.Module):
 
     def __init__(self, words: int, setting: _Setting) -> None:
         super().__init__()
-        self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(words, setting.width)))
+        self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(words, _WIDTH)))
         self.dropout, self.hops = nn.Dropout(setting.dropout), setting.hops
 
     def forward(self, features: tuple[Tensor, Tensor, Tensor, SILVAGraph]) -> Tensor:
@@ -77,7 +77,7 @@ class _WordEncoder(nn.Module):
         )
         for _ in range(self.hops):
             hidden = graph(hidden)
-        return self.dropout(hidden.relu())  # type: ignore[no-any-return]
+        return self.dropout(hidden.relu())
 
 
 class _Consistent(Objective):
@@ -134,14 +134,14 @@ def _both_ways(edges: Tensor) -> Tensor:
     return torch.cat((edges, edges.flip(0)), 1).unique(dim=1)
 
 
-def _sparse_words(x: Tensor, graph: SILVAGraph) -> tuple[Tensor, Tensor, Tensor, SILVAGraph]:
+def _word_features(x: Tensor, graph: SILVAGraph) -> tuple[Tensor, Tensor, Tensor, SILVAGraph]:
     rows, words = x.nonzero().T.contiguous()
     return words, torch.searchsorted(rows, torch.arange(len(x))), F.normalize(x, p=1)[rows, words], graph
 
 
 def _equilibrium(family: str, setting: _Setting, inputs: int, classes: int) -> tuple[nn.Module, Any]:
     if family in ("ignn", "mignn"):
-        return build_family(family, in_dim=inputs, state_dim=32, out_dim=classes)
+        return build_family(family, in_dim=inputs, state_dim=_WIDTH, out_dim=classes)
     # Propagation is linear, so it can act on the class scores alone.
     return build_family(
         family, in_dim=inputs, state_dim=classes, out_dim=classes, gamma=setting.gamma, readout=nn.Identity()
@@ -153,9 +153,9 @@ def classify(request: Request) -> Iterator[Experiment]:
     x, edges, labels = data.x, data.edge_index, data.y
     classes, graph = int(labels.max()) + 1, SILVAGraph(_both_ways(edges), len(x))
     if request.task == "chameleon":  # An article's class shows in those that it links to.
-        features: Any = _sparse_words(x, SILVAGraph(edges.flip(0), len(x)).normalized("row", False))
+        features: Any = _word_features(x, SILVAGraph(edges.flip(0), len(x)).normalized("row", False))
     elif request.task not in _WEB_PAGES:
-        features = _sparse_words(x, graph.normalized())
+        features = _word_features(x, graph.normalized())
     masks = [mask.view(len(x), -1).T for mask in (data.train_mask, data.val_mask, data.test_mask)]
     for split in zip(*masks, strict=True):
         parts = dict(zip(("train", "validation", "test"), (m.nonzero()[:, 0] for m in split), strict=True))
@@ -166,7 +166,7 @@ def classify(request: Request) -> Iterator[Experiment]:
             objective: Objective = _LeastSquares(known.mean(0))
             inputs = features.shape[1]
         else:
-            encoder, inputs = _WordEncoder(x.shape[1], setting), setting.width
+            encoder, inputs = _WordEncoder(x.shape[1], setting), _WIDTH
             objective = _Consistent(setting.consistency) if setting.consistency else Objective()
         equilibrium, constructor = _equilibrium(request.family, setting, inputs, classes)
         train, validation, test = ([(features, graph, nodes, labels[nodes])] for nodes in parts.values())
