@@ -113,7 +113,8 @@ FAMILIES = (
     Family(
         "sequence_deq",
         "sequence:SILVASequenceDEQ",
-        "z = causal transformer block(z, x)",
+        "z = causal transformer layer(x + γ·shift(z))",
+        guarantee="the system is triangular",
     ),
     Family(
         "silva_generative_equilibrium_transformer",

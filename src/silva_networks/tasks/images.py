@@ -17,6 +17,18 @@ from .idx import read_mnist
 _WIDTH = 128
 
 
+class _Velocity(nn.Module):
+    """HomoODE's field, with linear layers for its convolutions."""
+
+    def __init__(self, pixels: int) -> None:
+        super().__init__()
+        self.source = nn.Linear(pixels, _WIDTH)
+        self.inner, self.outer = nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+
+    def forward(self, state: Tensor, condition: Tensor) -> Tensor:
+        return F.layer_norm(self.outer(F.gelu(self.inner(state) + self.source(condition))), (_WIDTH,))
+
+
 def _classifier(family: str, pixels: int) -> tuple[nn.Module, dict[str, Any]]:
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     if family == "silva_layer":
@@ -25,7 +37,7 @@ def _classifier(family: str, pixels: int) -> tuple[nn.Module, dict[str, Any]]:
         layers["readout"] = nn.Linear(_WIDTH, 10)
     else:
         sizes = {"in_dim": pixels, "state_dim": _WIDTH, "out_dim": 10}
-        options = {"path": "learned"} if family == "homoode" else {}
+        options = {"path": "learned", "transition": _Velocity(pixels)} if family == "homoode" else {}
         layers["equilibrium"], constructor = build_family(family, **sizes, **options)
     return nn.Sequential(layers), constructor
 

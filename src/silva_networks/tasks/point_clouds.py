@@ -104,7 +104,7 @@ def point_clouds(request: Request) -> Iterator[Experiment]:
         model,
         model.constructor,
         _CloudObjective(),
-        Recipe(epochs=3, learning_rate=4e-3, weight_decay=0.01),
+        Recipe(epochs=1, learning_rate=4e-3, weight_decay=0.01),
         Batches(images[:cut], labels[:cut], size=64, shuffle=True, transform=to_clouds),
         Batches(images[cut:], labels[cut:], size=128, transform=to_clouds),
         Batches(*test, size=128, transform=to_clouds),
