@@ -23,6 +23,7 @@ def measure(family, nodes):
     optimizer = torch.optim.Adam(model.parameters())
     x, edges, labels = torch.randn(nodes, WIDTH), random_graph(nodes), torch.randint(CLASSES, (nodes,))
     fields = {"edge_velocity": torch.randn(edges.shape[1])} if family == "pgcn_deq" else {}
+    model(x[:100], random_graph(100)).sum().backward()  # Loads the kernels, which is not the step's cost.
     start = clock()
     with silva.SolveRecorder() as recorder:
         F.cross_entropy(model(x, edges, **fields), labels).backward()

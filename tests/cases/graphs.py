@@ -46,15 +46,14 @@ CASES = [
         activation=torch.tanh,
     ),
     case("mignn", "default", undirected, parts=("transition", "readout")),
-    case("mignn", "peaceman_rachford", undirected, splitting="peaceman_rachford"),
     case(
         "mignn",
         "low_rank",
         undirected,
-        splitting="forward_backward",
+        splitting="peaceman_rachford",
         state_dim=8,
         operator_rank=1,
-        margin=0.3,
+        margin=0.8,
     ),
     case(
         "pgcn_deq",

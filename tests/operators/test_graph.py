@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from silva_networks import SILVAGraph
+from silva_networks.operators.linear import Dense
 from silva_networks.operators.pooling import pool
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -54,6 +55,18 @@ def test_a_large_graph_stays_sparse_forward_and_backward():
     assert_close(product, torch.from_numpy(expected))
     product.sum().backward()
     assert_close(weights.grad, z[edges[0]].sum(1))
+
+
+def test_large_products_are_made_in_blocks(monkeypatch):
+    graph, z, weight = SILVAGraph(torch.randint(50, (2, 90)), 50), torch.randn(50, 3), torch.randn(3, 3)
+    monkeypatch.setattr("silva_networks.operators.linear._LARGE_BYTES", 1)
+    monkeypatch.setattr("silva_networks.operators.sparse._BLOCK", 21)
+    matrix = graph.to_dense()
+    with torch.no_grad():
+        assert_close(graph(Dense(weight)(z)), matrix @ z @ weight.T)
+        assert_close(graph.T.affine(z, Dense(weight).affine(z, z)), matrix.T @ z + z @ weight.T + z)
+    graph(z.requires_grad_()).mul_(2).sum().backward()
+    assert_close(z.grad, matrix.T @ torch.full((50, 3), 2.0))
 
 
 def test_a_dense_copy_that_cannot_fit_is_refused():

@@ -123,7 +123,7 @@ class SILVAImplicitGraphNetwork(nn.Module):
             raise TypeError(
                 "project_recurrent_norm needs a state_projection whose weight is a stored matrix."
             )
-        weight /= (spectral_norm(weight) / max_norm).clamp_min(1)
+        weight.div_((spectral_norm(weight) / max_norm).clamp_min(1))
 
     def _problem(
         self, x: Tensor, edges: Graph, edge_weight: Tensor | None, batch: Tensor | None, z0: Tensor | None

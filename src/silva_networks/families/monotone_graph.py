@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from ..operators.graph import Graph, SILVAGraph, check_features, graph_problem
 from ..operators.graph_splitting import GraphMonotoneOperator, half_laplacian
 from ..operators.layer import RELU, Activation, initial_state, is_plain, known_activation
-from ..operators.linear import Dense, LinearMap, LowRank, at_least_float32
+from ..operators.linear import Dense, LowRank, at_least_float32
 from ..operators.splitting import SPLITTINGS, monotone_problem
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
@@ -116,7 +116,7 @@ class SILVAMonotoneGraphTransition(nn.Module):
         check_features("inputs", inputs, self.source)
         return self.source(inputs)
 
-    def _channels(self) -> LinearMap:
+    def _channels(self) -> Dense | LowRank:
         if self.operator_rank is None or 6 * self.operator_rank >= self.state_dim:
             return Dense(self.channel_weight())
         c, left, right = self.c_factor, self.skew_left, self.skew_right
@@ -124,7 +124,7 @@ class SILVAMonotoneGraphTransition(nn.Module):
 
     def _operator(self, adjacency: SILVAGraph) -> GraphMonotoneOperator:
         channels = self._channels()
-        core = channels.matrix.detach() if isinstance(channels, Dense) else channels.core()  # type: ignore[attr-defined]
+        core = channels.matrix.detach() if isinstance(channels, Dense) else channels.core()
         return GraphMonotoneOperator(adjacency, channels, core, self.margin, self.state_dim)
 
 
@@ -216,15 +216,14 @@ class SILVAMonotoneGraphEquilibrium(nn.Module):
         output = self.readout(result.z)
         if not return_result:
             return output
-        plain = weighted = None
-        if operator is not None:
-            plain, weighted = partial(operator.certificate), partial(operator.weighted_certificate)
-        own = self.certificate or (
-            None if operator else getattr(transition, "monotonicity_certificate", None)
-        )
-        return SILVAMonotoneGraphOutput(
-            output, result.z, result, own() if own else plain, weighted, splitting
-        )  # type: ignore[arg-type]
+        return SILVAMonotoneGraphOutput(output, result.z, result, *self._certificates(operator), splitting)
+
+    def _certificates(self, operator: GraphMonotoneOperator | None) -> tuple[Any, Any]:
+        if operator is None:
+            own = self.certificate or getattr(self.transition, "monotonicity_certificate", None)
+            return own and own(), None
+        plain = self.certificate() if self.certificate else partial(operator.certificate)
+        return plain, partial(operator.weighted_certificate)
 
     def _split(
         self, operator: GraphMonotoneOperator, injection: Tensor, z0: Tensor | None

@@ -1,4 +1,4 @@
-"""Reaction, diffusion and advection on a graph, solved to equilibrium (after Rodrigo-Bonet et al., 2024).
+"""Reaction, diffusion and advection on a graph, solved to equilibrium (after Rodrigo-Bonet, 2024).
 
 Z = σ(S(X) + γr·R(Z) + γd·D(𝓛Z) − γa·A(∇Z)), where over the dⱼ edges i → j
 (𝓛Z)ⱼ = Σ wᵢⱼ(Zᵢ − Zⱼ) / dⱼ and (∇Z)ⱼ = Σ vᵢⱼ(Zⱼ − Zᵢ) / dⱼ.

@@ -14,7 +14,7 @@ def read_edges(
     """Whether `graph` is an edge list; the number of nodes; the edges; and their weights, if any."""
     if not isinstance(graph, Tensor):
         raise TypeError(
-            f"The graph must be an edge_index, an adjacency matrix or a SILVAGraph; got {type(graph).__name__}."
+            f"The graph must be an edge_index, a square matrix or a SILVAGraph; got {type(graph).__name__}."
         )
     if num_nodes is not None:
         check_counts(0, num_nodes=num_nodes)

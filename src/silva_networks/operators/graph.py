@@ -78,7 +78,7 @@ class SILVAGraph(LinearMap):
         """`weights` has one number an edge, and was read from the caller's `given`."""
         name = "edge_weight" if self.from_edges else "The graph's entries"
         self._set(self._counts if weights is None else self.accumulate(weights, name))
-        self._learned = given if given is not None and given.requires_grad else None
+        self._learned: Tensor | None = given if given is not None and given.requires_grad else None
 
     @kept
     def _counts(self) -> Tensor:
@@ -87,7 +87,7 @@ class SILVAGraph(LinearMap):
     def _set(self, values: Tensor) -> None:
         self.values, self._kernel = values, Kernel(self.pattern, values)
         self._radius: float | None = None
-        self._learned: Tensor | None = None
+        self._learned = None
         self._derived: dict[object, Any] = {}
 
     def _for(self, like: Tensor) -> SILVAGraph:

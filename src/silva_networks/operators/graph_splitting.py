@@ -82,7 +82,7 @@ class GraphMonotoneOperator(MonotoneOperator):
         return min(1.0, 0.75 * float(torch.linalg.eigvalsh(inverse + inverse.T)[0]))
 
     def forward_backward(self) -> tuple[float, float]:
-        """A step that is proven on undirected graphs. The rates depend on the graph and are unknown."""
+        """A step that is proven for ReLU on undirected graphs. Rates depend on the graph and are unknown."""
         return self._step(1.0), math.nan
 
     def peaceman_rachford(self) -> tuple[float, float]:

@@ -6,10 +6,26 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..solvers.products import pullback
+
+_LARGE_BYTES = 1 << 25  # From this size the C allocator maps fresh pages for every tensor.
+
+
+def is_large(z: Tensor) -> bool:
+    """Whether a product with the matrix `z` should be written into `large_empty`."""
+    big = z.nbytes >= _LARGE_BYTES
+    return big and z.ndim == 2 and z.is_cpu and z.dtype == torch.float32 and not torch.is_grad_enabled()
+
+
+def large_empty(rows: int, columns: int) -> Tensor:
+    """NumPy asks for huge pages and PyTorch does not; faulting in small ones takes as long as a product."""
+    flat = torch.from_numpy(np.empty(rows * columns + 16, np.float32))
+    skip = -flat.data_ptr() % 64 // 4  # A row that starts on a cache line is gathered in fewer reads.
+    return flat[skip : skip + rows * columns].view(rows, columns).detach()
 
 
 class LinearMap(ABC):
@@ -39,6 +55,8 @@ class Dense(LinearMap):
         self.matrix, self._right = matrix, matrix.mT
 
     def __call__(self, z: Tensor) -> Tensor:
+        if is_large(z) and z.dtype == self._right.dtype:
+            return torch.mm(z, self._right, out=large_empty(len(z), len(self.matrix)))
         return z @ self._right
 
     @property
@@ -46,6 +64,8 @@ class Dense(LinearMap):
         return Dense(self._right)
 
     def affine(self, z: Tensor, offset: Tensor) -> Tensor:
+        if is_large(z) and z.dtype == self._right.dtype == offset.dtype:
+            return self(z).add_(offset)
         return torch.addmm(offset, z, self._right) if z.ndim == 2 else self(z) + offset
 
 

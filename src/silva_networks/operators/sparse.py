@@ -11,8 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .linear import is_large, large_empty
+
 T = TypeVar("T")
 
+_BLOCK = 1 << 19  # Elements of a large product that are made at a time.
 _DENSE_FILL = 0.25  # Above this share of entries, a dense product is faster and about as small.
 
 
@@ -117,19 +120,33 @@ class Kernel:
         """The matrix times z, plus offset. `values` are the kernel's own, with their history."""
         if torch.is_grad_enabled():
             return _Product.apply(values, z, offset, self, transposed)
-        product = (self.transpose if transposed else self)._times(z)
-        return product if offset is None else product.add_(offset)
+        return (self.transpose if transposed else self)._times(z, offset)
 
-    def _times(self, z: Tensor) -> Tensor:
+    def _times(self, z: Tensor, offset: Tensor | None) -> Tensor:
         pattern, matrix = self.pattern, self.dense
-        if matrix is None and z.is_cpu and z.dtype == torch.float32 and z.numel():
-            # The same CSR product, by a kernel that prefetches rows: faster once z outgrows the cache.
+        if matrix is not None or not (z.is_cpu and z.dtype == torch.float32 and z.numel()):
+            out = z.new_empty(z.shape)  # With `out`, autocast leaves the product alone.
+            torch.addmm(out, pattern.csr(self.values) if matrix is None else matrix, z, beta=0, out=out)
+        elif is_large(z):
+            return self._times_in_blocks(z.detach().contiguous(), offset)
+        else:
             rows = (z.detach() if z.requires_grad else z).contiguous()
-            return torch.embedding_bag(
-                rows, pattern.columns, pattern.starts, False, 0, False, self.values, True
-            )[0]
-        out = z.new_empty(z.shape)  # With `out`, autocast leaves the product alone.
-        return torch.addmm(out, pattern.csr(self.values) if matrix is None else matrix, z, beta=0, out=out)
+            out = _gather(rows, pattern.starts, pattern.columns, self.values)
+        return out if offset is None else out.add_(offset)
+
+    def _times_in_blocks(self, z: Tensor, offset: Tensor | None) -> Tensor:
+        out, step = large_empty(*z.shape), max(1, _BLOCK // z.shape[1])
+        for first in range(0, len(z), step):
+            rows, starts = slice(first, first + step), self.pattern.starts[first : first + step + 1]
+            entries = slice(int(starts[0]), int(starts[-1]))
+            block = _gather(z, starts - starts[0], self.pattern.columns[entries], self.values[entries])
+            torch.add(block, 0 if offset is None else offset[rows], out=out[rows])
+        return out
+
+
+def _gather(z: Tensor, starts: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+    """A CSR product by a kernel that prefetches rows: faster than `addmm` once z outgrows the cache."""
+    return torch.embedding_bag(z, columns, starts, False, 0, False, values, True)[0]
 
 
 class _Product(torch.autograd.Function):
