@@ -51,7 +51,7 @@ def test_a_reflected_darcy_pair_still_solves_the_equation():
 
 
 def test_deblur(tmp_path, monkeypatch):
-    for name, value in {"_SIDE": 24, "_PATCH": 8, "_PATCHES": 6}.items():
+    for name, value in {"_SIDE": 24, "_PATCH": 12, "_PATCHES": 4}.items():
         monkeypatch.setattr(deblur, name, value)
     record = run(make_request("deblur", epochs=1), tmp_path)
     assert record["failed_solves"] == 0

@@ -17,15 +17,15 @@ from ..solvers.config import SolverConfig
 from .catalog import Request
 from .experiment import Batches, Experiment, Metrics, Objective, Recipe, build_family
 
-# Only files that are inside scikit-image's wheel; its other pictures are downloaded on demand.
+# Only colour files that are inside scikit-image's wheel; it downloads others on demand.
 PHOTOGRAPHS = {
-    "train": ("motorcycle_left.png", "rocket.jpg", "coins.png", "brick.png", "ihc.png", "page.png"),
-    "validation": ("coffee.png", "moon.png"),
-    "test": ("astronaut.png", "camera.png", "chelsea.png"),
+    "train": ("motorcycle_left.png", "motorcycle_right.png", "rocket.jpg", "ihc.png"),
+    "validation": ("coffee.png",),
+    "test": ("astronaut.png", "chelsea.png"),
 }
 EXPOSURES = (40, 60, 100)
 _SIGMA, _RADIUS = 1.2, 4
-_SIDE, _PATCH, _PATCHES = 256, 36, 240
+_SIDE, _PATCH, _PATCHES = 256, 32, 120
 _RICHARDSON_LUCY_STEPS = 40
 
 
@@ -54,14 +54,15 @@ class FieldOfExperts(nn.Module):
     It is convex for any weights, so training cannot give the descent a saddle to linger at.
     """
 
-    def __init__(self, size: int = 5, filters: int = 14) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        order = torch.arange(size)
-        cosines = F.normalize(torch.cos(math.pi * order[:, None] * (order + 0.5) / size))
-        lowest = (order[:, None] + order).flatten().argsort(stable=True)[1 : filters + 1]
-        self.filters = nn.Parameter(torch.kron(cosines, cosines)[lowest].view(filters, 1, size, size))
-        self.log_gains = nn.Parameter(torch.full((filters, 1, 1, 1), -0.7))
-        self.log_weights = nn.Parameter(torch.full((filters,), -3.5))
+        # The filters start as cosines over colour, height and width, with room to grow to 5 × 5.
+        order = torch.arange(3)
+        cosines = F.normalize(torch.cos(math.pi * order[:, None] * (order + 0.5) / 3))
+        filters = torch.kron(cosines, torch.kron(cosines, cosines)[1:]).view(24, 3, 3, 3)
+        self.filters = nn.Parameter(F.pad(filters, [1] * 4))
+        self.log_gains = nn.Parameter(torch.full((24, 1, 1, 1), -1.2))
+        self.log_weights = nn.Parameter(torch.tensor([-3.7] * 8 + [-2.2] * 16))  # Brightness, then hue.
 
     def forward(self, photons: Tensor) -> Tensor:
         filters = (self.filters - self.filters.mean((2, 3), keepdim=True)) * self.log_gains.exp()
@@ -119,12 +120,12 @@ def richardson_lucy(counts: Tensor, exposure: Tensor, clean: Tensor) -> Tensor:
 
 
 def _photograph(name: str) -> Tensor:
-    """In grey, from 0 to 1."""
-    from skimage import color, io, util
+    """Shaped (3, height, width), from 0 to 1."""
+    from skimage import io, util
 
     with resources.as_file(resources.files("skimage.data") / name) as path:
         pixels = util.img_as_float32(io.imread(path))
-    return torch.from_numpy(color.rgb2gray(pixels) if pixels.ndim == 3 else pixels)
+    return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
 def _observe(clean: Tensor, exposure: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, ...]:
@@ -135,20 +136,20 @@ def _observe(clean: Tensor, exposure: Tensor, generator: torch.Generator | None 
 def _held_out(split: str, side: int) -> list[tuple[Tensor, ...]]:
     """The centre of each photograph, in one batch an exposure, with the same noise in every run."""
     images = [_photograph(name) for name in PHOTOGRAPHS[split]]
-    clean = torch.stack([_crop(i, (i.shape[0] - side) // 2, (i.shape[1] - side) // 2, side) for i in images])
+    clean = torch.stack([_crop(i, (i.shape[1] - side) // 2, (i.shape[2] - side) // 2, side) for i in images])
     generator = torch.Generator().manual_seed(0)
     return [_observe(clean, torch.tensor(float(exposure)), generator) for exposure in EXPOSURES]
 
 
 def _crop(image: Tensor, top: int, left: int, side: int) -> Tensor:
-    return image[None, top : top + side, left : left + side]
+    return image[:, top : top + side, left : left + side]
 
 
 def _training_batches() -> Batches:
     images = [_photograph(name) for name in PHOTOGRAPHS["train"]]
 
     def patch(image: Tensor) -> Tensor:
-        top, left, turns = (int(torch.randint(n, ())) for n in (*(n - _PATCH for n in image.shape), 4))
+        top, left, turns = (int(torch.randint(n, ())) for n in (*(n - _PATCH for n in image.shape[1:]), 4))
         return _crop(image, top, left, _PATCH).rot90(turns, (1, 2))
 
     def observed(rows: Tensor) -> tuple[Tensor, ...]:
@@ -165,7 +166,8 @@ def _picture(model: nn.Module, batch: tuple[Tensor, ...]) -> bytes:
     counts, exposure, clean = batch
     with torch.no_grad():
         columns = clean, counts / exposure, richardson_lucy(*batch), model(counts) / exposure
-    imsave(file := io.BytesIO(), torch.cat(columns, 3).flatten(0, 2).numpy(), vmin=0, vmax=1, cmap="gray")
+    sheet = torch.cat(columns, 3).permute(0, 2, 3, 1).flatten(0, 1).clamp(0, 1)
+    imsave(file := io.BytesIO(), sheet.contiguous().numpy(), format="png")
     return file.getvalue()
 
 
@@ -178,14 +180,14 @@ def deblur(request: Request) -> Iterator[Experiment]:
     yield Experiment(
         *build_family(request.family, transition=transition, config=config),
         Restoration(),
-        Recipe(epochs=4, learning_rate=3e-2),
+        Recipe(epochs=4, learning_rate=2e-2),
         _training_batches(),
         _held_out("validation", _SIDE // 2),
         test,
         {
             "source": "scikit-image's bundled photographs",
             "split": PHOTOGRAPHS,
-            "preprocessing": {"grey": True, "blur_sigma": _SIGMA, "exposures": EXPOSURES, "test_side": _SIDE},
+            "preprocessing": {"blur_sigma": _SIGMA, "exposures": EXPOSURES, "test_side": _SIDE},
         },
         files=lambda model: {"restored.png": _picture(model, test[0])},
     )
