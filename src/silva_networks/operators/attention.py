@@ -143,11 +143,15 @@ class SILVAInjectedSelfAttention(nn.Module):
         self, dim: int, heads: int = 4, *, attention_mode: str = "auto", query_chunk_size: int | None = None
     ) -> None:
         super().__init__()
-        self.attend = Heads(dim, heads, attention_mode, query_chunk_size)
+        Heads(dim, heads, attention_mode, query_chunk_size)  # Checks them.
         self.dim, self.heads = dim, heads
         self.attention_mode, self.query_chunk_size = attention_mode, query_chunk_size
         self.qkv = nn.Linear(dim, 3 * dim, bias=False)
         self.output = nn.Linear(dim, dim)
+
+    @property
+    def attend(self) -> Heads:
+        return Heads(self.dim, self.heads, self.attention_mode, self.query_chunk_size)
 
     def forward(self, state: Tensor, qkv_injection: Tensor, class_injection: Tensor | None = None) -> Tensor:
         """`state` is (batch, tokens, dim); `class_injection` is one 3·dim vector a sample."""

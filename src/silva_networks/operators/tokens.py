@@ -90,12 +90,12 @@ def prepare_block(block: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
     _, first_norm, attention, qkv, output, second_norm, _, widen, gelu, narrow = parts
     if qkv.bias is not None or gelu.approximate != "none":
         return None
-    scale = block.state_scale or 1.0
+    attend, scale = attention.attend, block.state_scale or 1.0
 
     def prepared(state: Tensor, injection: Tensor) -> Tensor:
         z = state.flatten(0, 1)
         mixed = torch.addmm(injection.flatten(0, 1), first_norm(z), qkv.weight.T).view_as(injection)
-        z = output(attention.attend(mixed).flatten(0, 1)).add_(z)
+        z = output(attend(mixed).flatten(0, 1)).add_(z)
         hidden = _Gelu.apply(widen(second_norm(z)))
         z = torch.addmm(z, hidden, narrow.weight.T, beta=scale, alpha=scale)
         if narrow.bias is not None:

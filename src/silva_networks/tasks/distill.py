@@ -160,7 +160,7 @@ def distill(
     yield Experiment(
         *_student(request.family),
         Distillation(jacobian_weight=0.1),
-        Recipe(epochs=8, learning_rate=4e-3, weight_decay=0.01),
+        Recipe(epochs=6, learning_rate=3e-3, weight_decay=0.01, gradient_clip=0.5),
         Batches(*train, size=64, shuffle=True),
         Batches(*validation, size=250),
         Batches(*test, size=250),
