@@ -7,7 +7,7 @@ demo: .venv/train.installed
 	$(BIN)/silva train digits
 
 test: .venv/dev.installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

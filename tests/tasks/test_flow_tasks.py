@@ -5,6 +5,7 @@ import torch
 
 from silva_networks.tasks import point_clouds
 from silva_networks.tasks.catalog import TASKS, make_request
+from silva_networks.tasks.oscillator import oscillator
 from silva_networks.tasks.training import fit
 
 
@@ -15,8 +16,11 @@ def briefly(task, steps, family=None):
     return fit(replace(experiment, recipe=recipe, train=train, extra_metrics=lambda _: {})).metrics
 
 
-def test_the_oscillator_is_roughly_learned_in_a_hundred_steps():
-    assert briefly("van-der-pol", 100)["test_integral_absolute_error"] < 0.15  # Predicting zero gives 0.6.
+def test_the_oscillators_reference_and_its_first_steps():
+    ((_, solution),) = next(oscillator(make_request("van-der-pol"))).test
+    known = torch.tensor([[0.14476861, 0.17810410], [0.30335873, 0.09785619]])
+    assert torch.allclose(solution[[500, 1000]], known)
+    assert briefly("van-der-pol", 100)["test_integral_absolute_error"] < 0.002 * solution.abs().sum()
 
 
 def test_the_stage_network_learns_from_its_equations():
