@@ -30,7 +30,7 @@ class Elementwise:
     slope: Activation | None
 
     def __call__(self, values: Tensor) -> Tensor:
-        return self.apply_(values.clone())
+        return values.tanh() if self.apply_ is torch.tanh_ else self.apply_(values.clone())
 
 
 RELU = Elementwise(torch.relu_, torch.sign)

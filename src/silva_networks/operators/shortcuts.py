@@ -73,12 +73,14 @@ def with_linear_part_inverted(problem: Problem, matrix: Tensor, known: Elementwi
     rate = 1.3 * spread / c * float(inverse.norm()) / width**0.5
     if not rate < 0.6 * plain_rate:
         return problem
-    lifted = Dense(inverse.div_(c))
+    inverse.div_(c)
 
     def forward() -> Iteration:
-        constant = lifted.affine(c * offset, offset)
+        # A product is a tenth faster when its right factor is stored by rows.
+        product = Dense(inverse.T.contiguous().T).affine
+        constant = product(c * offset, offset)
         return Iteration(
-            lambda s, b: lifted.affine(known(s).sub_(s, alpha=c), b),
+            lambda s, b: product(known(s).sub_(s, alpha=c), b),
             Dense(matrix).affine(problem.start, offset) if warm else constant,
             (constant,),
             lambda s, b: known(s),
@@ -86,7 +88,7 @@ def with_linear_part_inverted(problem: Problem, matrix: Tensor, known: Elementwi
         )
 
     def adjoint(backward: Problem, image: Tensor) -> Problem:
-        backward, transposed = plain_adjoint(backward, image), lifted.T
+        backward, transposed = plain_adjoint(backward, image), Dense(inverse).T
         g, slopes = backward.args
         constant = transposed.affine(c * g, g)
         args = (constant, slopes - c)
