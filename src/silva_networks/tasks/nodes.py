@@ -141,7 +141,8 @@ def _word_features(x: Tensor, graph: SILVAGraph) -> tuple[Tensor, Tensor, Tensor
 
 def _equilibrium(family: str, setting: _Setting, inputs: int, classes: int) -> tuple[nn.Module, Any]:
     if family in ("ignn", "mignn"):
-        return build_family(family, in_dim=inputs, state_dim=_WIDTH, out_dim=classes)
+        options = {"margin": 0.9} if family == "mignn" else {}  # A small one makes its solves slow.
+        return build_family(family, in_dim=inputs, state_dim=_WIDTH, out_dim=classes, **options)
     # Propagation is linear, so it can act on the class scores alone.
     return build_family(
         family, in_dim=inputs, state_dim=classes, out_dim=classes, gamma=setting.gamma, readout=nn.Identity()
