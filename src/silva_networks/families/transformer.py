@@ -195,7 +195,10 @@ class SILVAGenerativeEquilibriumTransformer(nn.Module):
         if labels is None:
             raise ValueError(f"A model with classes={self.classes} needs labels, one integer a sample.")
         check_shape("labels", labels, batch)
-        if labels.is_floating_point() or ((labels < 0) | (labels >= self.classes)).any():
+        if (
+            labels.is_floating_point()
+            or ((labels < 0) | (labels >= self.class_embedding.num_embeddings)).any()
+        ):
             raise ValueError(
                 f"labels must be integers from 0 to {self.class_embedding.num_embeddings - 1}; got "
                 f"{labels.dtype} values {labels.unique().tolist()}."
