@@ -1,5 +1,7 @@
 """A multiscale training step with the same weights, against the fastest setting of `silva-networks`."""
 
+from dataclasses import replace
+
 import torch
 from harness import load_peer
 from torch import nn
@@ -17,6 +19,7 @@ def measure(batch, side, channels):
     targets = [torch.randn_like(part) for part in model.inject(x)]
 
     def build_peer(config):
+        config = replace(config, anderson_batch_dims=0)  # It solves a tuple only as one system.
         peer = load_peer("silva_networks").SILVAMultiscaleDEQ(3, channels, config=config)
         peer.load_state_dict({key.replace("_module", ""): value for key, value in model.state_dict().items()})
         for module in peer.modules():

@@ -36,6 +36,7 @@ def measure(batch, length, dim):
         inner = load_peer("silva_networks").SILVASequenceDEQ(
             dim, input_dim=dim, transition_module=transition, config=config
         )
+        inner.input_projection = nn.Identity()
         return nn.Sequential(model.source, inner, model.readout)
 
     def loss(logits):

@@ -143,7 +143,7 @@ def text(request: Request) -> Iterator[Experiment]:
     experiment = Experiment(
         *build_family(request.family, dim=_DIM, vocab_size=len(alphabet), heads=_HEADS, config=config),
         NextCharacter(jacobian_weight=0.5),
-        Recipe(epochs=4, learning_rate=1e-2, weight_decay=0.1, gradient_clip=1.0),
+        Recipe(epochs=3, learning_rate=1e-2, weight_decay=0.1, gradient_clip=1.0),
         Batches(torch.arange(0, len(windows), context), size=_BATCH, shuffle=True, transform=moved),
         Batches(validation.unfold(0, context + 1, context), size=_BATCH),
         Batches(test.unfold(0, context + 1, context), size=_BATCH),
