@@ -10,11 +10,8 @@ from torch.nn import functional as F
 
 import silva_networks as silva
 
-SETTINGS = [
-    (step_size, solver, backward)
-    for step_size in (0.25, 0.2, 0.15, 0.1)
-    for solver, backward in (("picard", "unrolled"), ("anderson", "anderson"))
-]
+# Plain steps of 0.25 diverge here.
+SETTINGS = [(0.25, "anderson", "anderson"), *((size, "picard", "unrolled") for size in (0.2, 0.15, 0.1))]
 SIZES = ((4, 32, 16), (2, 64, 16))  # Batch, side, filters.
 
 
