@@ -86,13 +86,13 @@ def residuals(name, build, inputs):
     train, test = build(samples=64), build(samples=16, seed=1)
     x, held_out = getattr(train, inputs), getattr(test, inputs)
     options = {"modes": (6, 6), "coordinates": name == "Darcy", "padding": 2 * (name == "Darcy")}
-    model = silva.SILVAFNODEQ(x.shape[1], 8, 1, state_scale=0.5, injection="inside", **options)
+    model = silva.SILVAFNODEQ(x.shape[1], 8, 1, state_scale=0.1, injection="inside", **options)
 
     def predict(fields):
         result = model((fields - x.mean()) / x.std(), return_result=True)
         return result.output * train.target.std(), result.solver_result.residual
 
-    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
     for _ in range(100):
         rows = torch.randint(len(x), (8,))
         optimizer.zero_grad()
