@@ -32,6 +32,7 @@ from .datasets.structured import make_positive_concave_dataset as make_positive_
 from .datasets.teacher import SILVATeacherImageBatch as SILVATeacherImageBatch
 from .datasets.teacher import make_teacher_image_pairs as make_teacher_image_pairs
 from .datasets.transport import SILVAGraphTransportBatch as SILVAGraphTransportBatch
+from .datasets.transport import SILVAMonotoneChainBatch as SILVAMonotoneChainBatch
 from .datasets.transport import make_graph_transport_dataset as make_graph_transport_dataset
 from .datasets.transport import make_monotone_chain_dataset as make_monotone_chain_dataset
 from .families.dae import SILVADAEOutput as SILVADAEOutput

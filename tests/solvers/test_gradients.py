@@ -205,6 +205,11 @@ def test_approximate_modes_give_their_formula(options, expected, solver):
     assert slope(0.9, solver=solver, **options) == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_diverging_neumann_series_raises():
+    with pytest.raises(RuntimeError, match="Neumann series diverges"):
+        slope(-15.0, backward_mode="neumann")
+
+
 def test_unrolled_differentiates_the_steps_taken():
     assert slope(0.9, backward_mode="unrolled", max_iter=3, on_failure="ignore") == pytest.approx(2.71)
 

@@ -162,6 +162,7 @@ class SILVAImplicitDAEStep(nn.Module):
         """
         check_shape("differential", differential, "batch", "width")
         check_shape("algebraic", algebraic, len(differential), "width" if constraint else 0)
+        check_choice("The state's dtype", differential.dtype, (torch.float32, torch.float64))
         a, b, c = (part.to(differential) for part in vars(self.tableau).values())
         count = len(b)
         if not torch.equal(a[-1], b):  # Then the endpoint is no stage, and joins them as one more.

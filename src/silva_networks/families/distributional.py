@@ -224,7 +224,7 @@ class SILVADistributionalDEQ(nn.Module):
         self, move: Move, z: Tensor, mask: Tensor, free: Tensor, unrolled: bool
     ) -> tuple[Tensor, Tensor, list[float]]:
         """The last particles, each sample's D² there, and the history of the mean."""
-        weights = signed_weights(mask, mask, z.dtype)
+        weights = signed_weights(mask, mask, torch.promote_types(z.dtype, torch.float32))
         # ∇G is half the gradient of D², and the Wasserstein velocity is N times that.
         scale = free * mask.sum(1)[:, None, None].to(z.dtype) / 2
 
@@ -233,8 +233,9 @@ class SILVADistributionalDEQ(nn.Module):
                 point = (z.clone() if unrolled else z.detach()).requires_grad_()
                 image = move(point)
             pair = torch.cat((point, image.masked_fill(~mask[..., None], 0)), 1)
-            value, gradient = self.kernel.energy(pair, weights)
-            direct, through = gradient.chunk(2, 1)
+            with torch.autocast(z.device.type, enabled=False):
+                value, gradient = self.kernel.energy(pair.to(weights), weights)
+            direct, through = gradient.to(z).chunk(2, 1)
             return value.detach(), scale * (direct + pullback(image, point, unrolled)(through))
 
         with torch.set_grad_enabled(unrolled):
@@ -246,7 +247,7 @@ class SILVADistributionalDEQ(nn.Module):
                 )
             rate, history = torch.full_like(value, self.step_size), [value.mean()]
             while len(history) <= self.max_iter and (moving := value > self.tol).any():
-                trial = z - rate[:, None, None] * slope
+                trial = z - rate[:, None, None].to(z) * slope
                 trial_value, trial_slope = assess(trial)
                 accepted = moving & (trial_value <= value)
                 rows = accepted[:, None, None]

@@ -223,7 +223,7 @@ class SILVAHomotopyEquilibrium(nn.Module):
             raise ImportError(
                 "Adaptive steps need torchdiffeq: pip install torchdiffeq, or give steps."
             ) from error
-        accepted = []
+        accepted: list[None] = []
 
         def field(_time: Tensor, z: Tensor) -> Tensor:
             return velocity(z)

@@ -40,7 +40,7 @@ class Lazy(Generic[T]):
         if isinstance(value := vars(instance)[self._name], partial):
             with torch.no_grad():
                 value = vars(instance)[self._name] = value()
-        return value  # type: ignore[no-any-return]
+        return value
 
     def __set__(self, instance: Any, value: T | Callable[[], T]) -> None:
         vars(instance)[self._name] = value

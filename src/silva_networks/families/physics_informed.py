@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..operators.layer import initial_state, is_plain, layer_problem
-from ..operators.linear import Dense
+from ..operators.linear import Dense, at_least_float32
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
 from ..solvers.losses import jacobian_regularization
@@ -155,7 +155,8 @@ class SILVAPhysicsInformedEquilibrium(nn.Module):
         else:  # A copy of the points for each column, so that one product gives them all.
             product, forcing = self._linearise(times.repeat(size, 1), state.repeat(size, 1))
             columns = product(identity.repeat_interleave(count, 0)).view(size, count, size)
-        return torch.linalg.solve(identity - columns.permute(1, 2, 0), forcing[:count, :, None])[..., 0]
+        system = at_least_float32(identity - columns.permute(1, 2, 0))
+        return torch.linalg.solve(system, forcing[:count, :, None].to(system))[..., 0].to(state)
 
     def _iterated_tangent(self, times: Tensor, state: Tensor) -> Tensor:
         product, forcing = self._linearise(times, state)

@@ -30,7 +30,7 @@ class Family:
 
     def load(self) -> type[nn.Module]:
         module, name = self.location.split(":")
-        return getattr(import_module(f".{module}", __package__), name)  # type: ignore[no-any-return]
+        return getattr(import_module(f".{module}", __package__), name)
 
 
 FAMILIES = (
@@ -74,7 +74,7 @@ FAMILIES = (
         "silva_monotone_graph_equilibrium",
         "monotone_graph:SILVAMonotoneGraphEquilibrium",
         "Z = σ(GZWᵀ + B(X))",
-        guarantee="I − G⊗W is strongly monotone, or the graph is refused",
+        guarantee="I − G⊗W is strongly monotone in a node-weighted norm, or the graph is refused",
         aliases=("mignn", "monotone_ignn", "monotone_graph_deq"),
         scaled=lambda given: {"operator_rank": min(64, given.get("state_dim", 64))},
     ),

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
+from .linear import at_least_float32
 
 _PAIRS_AT_ONCE = 1 << 22
 
@@ -120,8 +121,7 @@ def distributional_discrepancy(
         valid_particles("left", left, left_mask),
         valid_particles("right", right, right_mask),
     )
-    points = torch.cat((left, right), 1)
-    points = points.to(torch.promote_types(points.dtype, torch.float32))
+    points = at_least_float32(torch.cat((left, right), 1))
     with torch.autocast(points.device.type, enabled=False):
         weights = signed_weights(left_mask, right_mask, points.dtype)
         values = _Energy.apply(points, weights, Kernel(kernel, bandwidth, pairwise_chunk_size))

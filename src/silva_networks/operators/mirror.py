@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..solvers.checks import check_shape
-from ..solvers.freeze import _generators
+from ..solvers.freeze import RandomState
 
 Operator = Callable[[Tensor], Tensor]
 
@@ -135,12 +135,11 @@ class PoissonObjective:
     def backtrack(self, x: Tensor, step: Callable[[Point, Tensor], Tensor]) -> Tensor:
         """One `step` from `x`, halved for each sample until Ψ falls."""
         x = self.project(x)
-        draws = [(write, read()) for read, write in _generators(x.device)]
+        draws = RandomState(x.device)
         point, length = self.at(x), x.new_ones(len(x))
         with torch.no_grad():
             for _ in range(_HALVINGS):
-                for write, state in draws:  # A trial meets the same dropout masks.
-                    write(state)
+                draws.rewind()  # A trial meets the same dropout masks.
                 rejected = self.rejects(point, self.at(step(point, length)), caution=1.0)
                 if not rejected.any():
                     break

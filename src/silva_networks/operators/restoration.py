@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..solvers.checks import check_counts, check_number, check_shape
+from .linear import at_least_float32
 
 
 class SILVADegradation(nn.Module, ABC):
@@ -97,7 +98,7 @@ class SILVADeblurring(SILVADegradation):
             raise ValueError(
                 f"The kernel, {rows} × {columns}, must fit in the images; got {height} × {width}."
             )
-        wide = images.to(torch.promote_types(images.dtype, torch.float32))
+        wide = at_least_float32(images)
         padded = F.pad(self.kernel.to(wide), (0, width - columns, 0, height - rows))
         gains = torch.fft.rfft2(padded.roll((-(rows // 2), -(columns // 2)), (0, 1)))
         passed = gains.abs() >= self.cutoff * gains.abs().max()

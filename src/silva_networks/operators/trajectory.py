@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..solvers.config import SolverConfig
+from ..solvers.freeze import RandomState
 from ..solvers.stopping import Goal
+from .linear import at_least_float32
 
 _SETTLED = 0.25  # A step is dropped while its input has moved by less than this much of the tolerance.
 
@@ -50,7 +52,7 @@ class Sweep:
         drop: bool,
     ) -> None:
         self._steps, self._initial, self._slopes, self._drop = steps, initial, slopes, drop
-        self._gains = slopes.to(torch.promote_types(slopes.dtype, torch.float32)).cumprod(0)
+        self._gains = at_least_float32(slopes).cumprod(0)
         self._relative = config.stop_mode == "relative"
         goal = Goal(config.tol, self._relative, None, torch.finfo(initial.dtype).eps)
         self._limit = _SETTLED * (goal.default_tol if config.tol is None else config.tol)
@@ -65,9 +67,9 @@ class Sweep:
 
     def _outputs(self, inputs: Tensor) -> Tensor:
         if self._last is None or not self._drop or torch.is_grad_enabled():
-            random = torch.get_rng_state()
+            random = RandomState(inputs.device)
             outputs = self._evaluate(0, inputs)
-            self._drop = self._drop and random.equal(torch.get_rng_state())
+            self._drop = self._drop and not random.has_moved()
             self._last = inputs.detach().clone(), outputs.detach().clone()
             return outputs
         seen, known = self._last

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +14,31 @@ from .problem import Map, Problem
 from .state import Layout, State
 
 _LIGHT_MODULES, _LIGHT_WEIGHTS = 5, 1 << 17
+
+
+class RandomState:
+    """The present state of the default generators that work on `device` draws from."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._backend = (
+            device,
+            None if device.type == "cpu" else torch.get_device_module(device),
+        )
+        self._states = self._read()
+
+    def _read(self) -> list[Tensor]:
+        return [
+            torch.get_rng_state(),
+            *([self._backend.get_rng_state(self._device)] if self._backend else []),
+        ]
+
+    def has_moved(self) -> bool:
+        return not all(map(torch.equal, self._states, self._read()))
+
+    def rewind(self) -> None:
+        torch.set_rng_state(self._states[0])
+        if self._backend:
+            self._backend.set_rng_state(self._states[1], self._device)
 
 
 class Freezer:
@@ -32,7 +56,7 @@ class Freezer:
         self._seen: set[nn.Module] = set()
         self._buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
         self._thread = threading.get_ident()
-        generators = [(read, write, read()) for read, write in _generators(layout.device)]
+        random = RandomState(layout.device)
         start = layout.parts(problem.start)
         copies = [part.clone() for part in start]
         self.image = self._watch(problem.map, layout.join(copies), problem.args)
@@ -43,7 +67,7 @@ class Freezer:
         )
         if self._meddles:
             self.image = _untracked(self.image)
-        self._random = [(write, old) for read, write, old in generators if not old.equal(read())]
+        self._random = random if random.has_moved() else None
         self._buffers = [
             (module, name, buffer, old)
             for module, name, buffer, old in self._buffers
@@ -58,8 +82,8 @@ class Freezer:
             return function
 
         def frozen(state: State, *args: Any) -> State:
-            for write, old_state in self._random:
-                write(old_state)
+            if self._random:
+                self._random.rewind()
             for module, name, buffer, old in self._buffers:
                 buffer.data.copy_(old)  # Through data: an earlier call's graph has saved it.
                 module._buffers[name] = buffer
@@ -89,13 +113,3 @@ class Freezer:
 
 def _untracked(state: State) -> State:
     return state if torch.is_grad_enabled() else pytree.tree_map_only(Tensor, Tensor.detach, state)
-
-
-def _generators(device: torch.device) -> list[tuple[Callable[[], Tensor], Callable[[Tensor], None]]]:
-    pairs: list[Any] = [(torch.get_rng_state, torch.set_rng_state)]
-    if device.type != "cpu":
-        backend = torch.get_device_module(device)
-        pairs.append(
-            (lambda: backend.get_rng_state(device), lambda state: backend.set_rng_state(state, device))
-        )
-    return pairs

@@ -19,6 +19,7 @@ from .state import Layout, State
 from .stopping import Goal
 from .system import System
 
+_NEUMANN_BLOW_UP = 1e4
 _SHINE_TRUSTED_GROWTH = 1.8  # From Ramzi et al. (2022).
 
 
@@ -95,6 +96,10 @@ class Inverse:
         for _ in range(self.config.neumann_terms - 1):
             term = torch.lerp(term, product(term), tau)
             total = total + term
+        if (term.abs().amax(1) > _NEUMANN_BLOW_UP * rhs.abs().amax(1)).any():
+            raise RuntimeError(
+                "The Neumann series diverges. Lower phantom_tau, or use backward_mode='implicit'."
+            )
         return tau * total
 
     def _shine(self, broyden: Broyden, product: Product, rhs: Tensor, transposed: bool) -> Tensor:

@@ -18,6 +18,7 @@ _FIRST_CHECK = 4
 _LONG_WAY = 40  # Plain steps still to go beyond which acceleration repays its cost on any map.
 _WORTHWHILE_SAVING = 0.7
 _BROYDEN_HISTORY = 16
+_HISTORY_ELEMENTS = 1 << 26  # Beyond this a huge state gets a shorter memory.
 # History and period: in full, for a slowly contracting map, and for the opening on a dear one.
 _ANDERSON = {"anderson": (9, 1), "periodic": (9, 3), "trial": (_FIRST_CHECK, None)}
 
@@ -125,6 +126,7 @@ class Strategy:
         config = self._config
         if name in _ANDERSON:
             history, period = _ANDERSON[name]
+            history = min(history, max(3, _HISTORY_ELEMENTS // max(1, self._system.start.numel())))
             return Anderson(config.alpha * config.beta, config.history or history, config.ridge, period)
         if name == "broyden":
             return Broyden(config.alpha, config.history or _BROYDEN_HISTORY)

@@ -47,7 +47,7 @@ class Task:
 
     def load(self, family: str) -> Callable[[Request], Iterable[Experiment]]:
         module, name = self.families[family].split(":")
-        return getattr(import_module(f".{module}", __package__), name)  # type: ignore[no-any-return]
+        return getattr(import_module(f".{module}", __package__), name)
 
 
 def _all(location: str, families: str) -> dict[str, str]:
