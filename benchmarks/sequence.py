@@ -3,6 +3,8 @@
 Its own transformer layer is another function, so it is given ours, with the same weights.
 """
 
+from collections import OrderedDict
+
 import torch
 from harness import load_peer
 from torch import nn
@@ -36,8 +38,8 @@ def measure(batch, length, dim):
         inner = load_peer("silva_networks").SILVASequenceDEQ(
             dim, input_dim=dim, transition_module=transition, config=config
         )
-        inner.input_projection = nn.Identity()
-        return nn.Sequential(model.source, inner, model.readout)
+        inner.readout = nn.Identity()
+        return nn.Sequential(OrderedDict(source=model.source, block=inner, readout=model.readout))
 
     def loss(logits):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())

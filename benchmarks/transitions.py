@@ -13,11 +13,12 @@ _BUDGET = 60
 
 
 def stepper(model, x, loss):
-    return lambda: torch.autograd.grad(loss(model(x)), list(model.parameters()))
+    parameters = [parameter for _, parameter in sorted(model.named_parameters())]
+    return lambda: torch.autograd.grad(loss(model(x)), parameters)
 
 
 def compare(label, model, build_peer, x, loss):
-    """`build_peer(config)` gives the same function as `model`, its parameters in the same order."""
+    """`build_peer(config)` gives the same function as `model`, with parameter names that sort alike."""
     ours = stepper(model, x, loss)
     truth = stepper(copy.deepcopy(model).double(), x.double() if x.is_floating_point() else x, loss)()
     with silva.SolveRecorder() as recorder:
