@@ -95,7 +95,7 @@ def peak_step_megabytes(model: nn.Module, objective: Objective, batch: Any) -> f
     """The most memory that tensors made by one training step hold at once."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         torch.autograd.grad(objective.loss(model, batch), list(model.parameters()))
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")) / 2**20
 
 
