@@ -40,11 +40,14 @@ def measure(width):
             model = peer(784, width, 10, splitting=splitting, step_size=step_size, config=config)
             settings[f"{splitting} {step_size}, {' + '.join(solvers)}"] = stepper(model)
         name = fastest(settings, lambda result: relative_error(result[1], truth) < 1e-3)
-        return name, settings[name]
+        return name, settings.get(name)
 
     model = silva.SILVAMonotoneOperatorEquilibrium(784, width, 10)
     truth = stepper(copy.deepcopy(model).double(), x.double())()[1]
     entrants = [("ours", stepper(model)), best_of([1.0]), best_of([0.5, 0.25])]
+    if entrants[1][0] is None:
+        yield [width, "no setting with step 1.0 is accurate", *[""] * 4]
+        del entrants[1]
     times = race(*(step for _, step in entrants), budget=4)
     with silva.SolveRecorder() as recorder:
         output = entrants[0][1]()[0].detach()

@@ -101,9 +101,10 @@ class SILVASequenceDEQ(nn.Module):
 
     def forward(self, x: Tensor, *, z0: Tensor | None = None, return_result: bool = False) -> Any:
         injection = self.inject(x)
-        if z0 is None and self._sweep_pays(injection):
-            z0 = self._sweep(injection)
-        result = solve(Problem(self.transition, initial_state(z0, injection), (injection,), 1), self.config)
+        swept = z0 is None and self._sweep_pays(injection)
+        start = self._sweep(injection) if swept else initial_state(z0, injection)
+        problem = Problem(self.transition, start, (injection,), 1, trusted=swept, cheap=False, solved=swept)
+        result = solve(problem, self.config)
         output = self.readout(result.z)
         return SILVASequenceOutput(output, result.z, result) if return_result else output
 
