@@ -79,8 +79,9 @@ def fastest(settings, is_accurate):
         except RuntimeError:  # A peer's singular matrix, say: that setting does not converge.
             continue
         elapsed = clock() - start
-        if is_accurate(result):  # A quick one is timed again, in case it met a cold start.
-            times[name] = min(elapsed, seconds(function)) if elapsed < 0.2 else elapsed
+        if is_accurate(result):
+            again = elapsed < (0.2 if times else 5)  # The first may have met a cold start.
+            times[name] = min(elapsed, seconds(function)) if again else elapsed
     close = [name for name in times if times[name] < 3 * min(times.values())]
     if len(close) > 1:
         times = dict(zip(close, race(*(settings[name] for name in close), budget=0.5), strict=True))
