@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from importlib.util import find_spec
 
-_TRAIN_EXTRA = ("typer", "rich", "lightning", "safetensors", "sklearn")
+_TRAIN_EXTRA = "typer rich lightning safetensors sklearn skimage scipy pandas matplotlib torch_geometric"
 
 
 def main() -> None:
-    if missing := [name for name in _TRAIN_EXTRA if find_spec(name) is None]:
+    if missing := [name for name in _TRAIN_EXTRA.split() if find_spec(name) is None]:
         sys.exit(
             f"The silva command needs the 'train' extra (missing: {', '.join(missing)}). Install it with:\n"
             '  pip install "silva-equilibria[train]"\n'
