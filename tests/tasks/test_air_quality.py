@@ -54,9 +54,23 @@ def test_rows_are_aligned_by_time_and_wind_points_where_the_air_goes(folder):
 
 
 @pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text.replace(",", ";").replace("7.5", "7,5"),
+        lambda text: text.replace(",", "\t"),
+        str.upper,
+        lambda text: "Station S0, hourly\n\n" + text,
+    ],
+)
+def test_files_as_people_save_them(folder, resave):
+    (folder / "PRSA_Data_S0_x.csv").write_text(resave(HEADER + "2015,1,1,0,7.5,1,-5,W,2\n"))
+    assert read_beijing(folder).pm25[0, 0] == 7.5
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
-        (HEADER.replace(",", ";"), "separated by commas"),
+        (HEADER.replace("TEMP", "heat"), "must name each of"),
         (HEADER + "2015,1,1,0,-999,1,-5,W,2\n", "Line 2 .* as PM2.5; got '-999'"),
         (HEADER + '2015,1,1,0,"7,5",1,-5,W,2\n', "Line 2 .* as PM2.5; got '7,5'"),
         (HEADER + "2015,1,1,0,7,5,1,-5,W,2\n", "Expected 9 fields in line 2"),
@@ -64,7 +78,7 @@ def test_rows_are_aligned_by_time_and_wind_points_where_the_air_goes(folder):
         (HEADER + "2015,2,30,0,7,1,-5,W,2\n", "no valid year"),
         (HEADER + "2015,1,1,0,7,1,-5,W,2\n" * 2, "Line 3 .* repeats an hour"),
         (HEADER, "no rows"),
-        ("", "comma-separated"),
+        ("", "the file begins ''"),
     ],
 )
 def test_bad_files_are_explained(folder, text, message):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import csv
 import math
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +15,10 @@ from torch import Tensor
 
 from .catalog import TaskError
 
-_COMPASS = [
-    "N",
-    "NNE",
-    "NE",
-    "ENE",
-    "E",
-    "ESE",
-    "SE",
-    "SSE",
-    "S",
-    "SSW",
-    "SW",
-    "WSW",
-    "W",
-    "WNW",
-    "NW",
-    "NNW",
-]
+_COMPASS = "N NNE NE ENE E ESE SE SSE S SSW SW WSW W WNW NW NNW"
 _TIME = {"year": (1900, 2200), "month": (1, 12), "day": (1, 31), "hour": (0, 23)}
 _READINGS = {"PM2.5": (0, 5000), "WSPM": (0, 120), "TEMP": (-90, 60), "DEWP": (-90, 60)}
+_HEADER_LINES = 20
 _KM_PER_DEGREE = 111.2
 
 
@@ -81,7 +67,9 @@ def _read_station(folder: Path, name: str) -> pd.DataFrame:
     if len(paths) != 1:
         raise TaskError(f"Expected one PRSA_Data_{name}_*.csv in {folder}; found {len(paths)}.")
     table = _read_table(path := paths[0], _TIME | _READINGS, "wd")
-    bearing = table["wd"].str.upper().map({point: i * math.pi / 8 for i, point in enumerate(_COMPASS)})
+    bearing = (
+        table["wd"].str.upper().map({point: i * math.pi / 8 for i, point in enumerate(_COMPASS.split())})
+    )
     _refuse(path, table["wd"], bearing.isna() & table["wd"].notna(), "has a wd that is no compass point")
     clock = table[list(_TIME)]
     times = pd.to_datetime(clock.where(clock % 1 == 0), errors="coerce")
@@ -92,26 +80,41 @@ def _read_station(folder: Path, name: str) -> pd.DataFrame:
 
 def _read_table(path: Path, ranges: dict[str, Any], text_column: str) -> pd.DataFrame:
     """The named columns, indexed by line. Numbers must lie in their ranges or be missing."""
+    wanted = [*ranges, text_column]
     try:
+        skipped, separator, columns = _find_header(path, wanted)
         # With no header, pandas refuses a row that has too many fields instead of shifting it.
-        table = pd.read_csv(path, dtype=str, header=None, skipinitialspace=True, skip_blank_lines=False)
-    except (OSError, ValueError) as error:
-        raise TaskError(f"Expected a comma-separated UTF-8 table at {path}: {error}") from error
-    header, wanted = list(table.iloc[0].fillna("").str.strip()), [*ranges, text_column]
-    if missing := [name for name in wanted if header.count(name) != 1]:
-        raise TaskError(
-            f"The first line of {path} must name each of {', '.join(missing)} once, separated by commas; "
-            f"got {','.join(header)[:200]!r}."
-        )
-    table = table.set_axis(header, axis=1).set_axis(table.index + 1).iloc[1:][wanted].dropna(how="all")
+        options: dict[str, Any] = {"skipinitialspace": True, "skip_blank_lines": False, "header": None}
+        table = pd.read_csv(path, sep=separator, dtype=str, skiprows=skipped, **options)
+    except (OSError, ValueError, csv.Error) as error:
+        raise TaskError(f"Expected a UTF-8 table at {path}: {error}") from error
+    table = table[columns].set_axis(wanted, axis=1).set_axis(table.index + 1 + skipped)
+    table = table.iloc[1:].dropna(how="all")
     if table.empty:
         raise TaskError(f"{path} has no rows.")
     for name, (low, high) in ranges.items():
-        numbers = pd.to_numeric(table[name], errors="coerce")
+        text = table[name].str.replace(",", ".") if separator == ";" else table[name]
+        numbers = pd.to_numeric(text, errors="coerce")
         wrong = table[name].notna() & ~numbers.between(low, high)
         _refuse(path, table[name], wrong, f"must have NA or a number from {low} to {high} as {name}")
         table[name] = numbers
     return table.assign(**{text_column: table[text_column].str.strip()})
+
+
+def _find_header(path: Path, wanted: list[str]) -> tuple[int, str, list[int]]:
+    """The lines above the header, the separator, and the place of each wanted column."""
+    with path.open(encoding="utf-8-sig") as file:
+        lines = list(islice(file, _HEADER_LINES))
+    for number, line in enumerate(lines):
+        for separator in ",;\t|":
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            names = [cell.strip().lower() for cell in cells]
+            if all(names.count(name.lower()) == 1 for name in wanted):
+                return number, separator, [names.index(name.lower()) for name in wanted]
+    raise TaskError(
+        f"One of the first {_HEADER_LINES} lines of {path} must name each of {', '.join(wanted)} once; "
+        f"the file begins {''.join(lines)[:200]!r}."
+    )
 
 
 def _refuse(path: Path, shown: pd.Series | pd.DataFrame, wrong: pd.Series, fault: str) -> None:
