@@ -156,3 +156,22 @@ def test_memory_does_not_follow_the_iterations(solver):
         return torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max()
 
     assert peak_bytes(500) <= 1.1 * peak_bytes(20)
+
+
+@pytest.mark.parametrize("faint", [1e-3, 1e-12, 0.0])
+@pytest.mark.parametrize("running", [True, False])
+def test_samples_that_batch_norm_couples_get_exact_gradients(faint, running, float64):
+    cell, x = Cell(nn.BatchNorm1d(6, track_running_stats=running)), torch.randn(16, 6, requires_grad=True)
+    g = torch.randn(16, 6) * torch.tensor([1.0, 5.0, faint, 0.1]).repeat(4)[:, None]
+    declared_apart, coupled = (
+        torch.autograd.grad(solve_with(cell, x, "module", dims), x, g) for dims in (1, 0)
+    )
+    assert_close(declared_apart, coupled)
+
+
+@pytest.mark.parametrize("backward_solver", ["auto", "gmres"])
+def test_a_faint_sample_keeps_its_gradient_beside_a_strong_one(backward_solver):
+    x, g = torch.ones(2, 3, requires_grad=True), torch.tensor([[1.0], [1e-28]]).expand(2, 3)
+    config = SolverConfig(backward_solver=backward_solver, anderson_batch_dims=1)
+    z = solve_equilibrium(lambda z, x: -1.5 * z.flip(1) + x, torch.zeros(2, 3), config, args=(x,)).z
+    assert_close(torch.autograd.grad(z, x, g)[0], 0.4 * g, rtol=1e-4, atol=0)

@@ -19,6 +19,7 @@ from .state import Layout, State
 from .stopping import Goal
 from .system import System
 
+_FAINT = 1e-8
 _NEUMANN_BLOW_UP = 1e4
 _SHINE_TRUSTED_GROWTH = 1.8  # From Ramzi et al. (2022).
 
@@ -32,6 +33,7 @@ class Inverse:
     goal: Goal
     adjoint: Callable[[Problem, State], Problem] | None
     cheap: bool | None
+    trusted: bool
     broyden: Broyden | None
     recorders: tuple[SolveRecorder, ...]
     records: list[SolveRecord] = field(default_factory=list)
@@ -44,7 +46,7 @@ class Inverse:
             return self._neumann(product, rhs)
         # At unit scale a tiny loss neither underflows nor slows to denormal arithmetic. A row that
         # arrives non-finite leaves non-finite, as from any layer: loss scalers rely on that.
-        scale = rhs.abs().amax(1, keepdim=True).clamp_min_(torch.finfo(rhs.dtype).tiny)
+        scale = self._scales(product, rhs)
         if not self.goal.relative:
             scale = scale / scale
         unit = (rhs / scale).nan_to_num_(0.0)
@@ -53,6 +55,21 @@ class Inverse:
         if transposed and self.adjoint is not None:
             return self._solve(self._restate(product, unit, image), self.layout) * scale
         return self._solve(self._problem(product, unit), Layout(unit, 1)) * scale
+
+    def _scales(self, product: Product, rhs: Tensor) -> Tensor:
+        """Each row's own size where rows are sure to be independent, and otherwise one for all: a
+        user's module may couple them, as BatchNorm does."""
+        tiny = torch.finfo(rhs.dtype).tiny
+        own = rhs.abs().amax(1, keepdim=True).clamp_min_(tiny)
+        if self.trusted or isinstance(product, Chain) or len(rhs) == 1:
+            return own
+        shared = torch.where(own.isfinite(), own.nan_to_num(0.0, 0.0).max(), own)
+        if not ((own > tiny) & (own < _FAINT * shared)).any():
+            return shared
+        # Such rows would underflow in the methods, so see whether scaling them apart is harmless.
+        apart, together = (product((rhs / scale).nan_to_num_(0.0)) for scale in (own, shared))
+        gap = (apart * (own / shared) - together).abs().amax(1)
+        return shared if (gap > 64 * self.goal.eps * together.abs().amax(1) + tiny).any() else own
 
     def _problem(self, product: Product, rhs: Tensor) -> Problem:
         """v = rhs + product(v), stated on packed rows."""

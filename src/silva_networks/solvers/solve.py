@@ -152,6 +152,7 @@ def _attach(
         Goal(tol, relative, config.backward_max_iter, goal.eps, goal.gain),
         problem.adjoint,
         problem.cheap,
+        problem.trusted,
         outcome.method if mode == "shine" and isinstance(outcome.method, Broyden) else None,
         active_recorders(),
         result._backward,

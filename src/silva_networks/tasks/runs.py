@@ -8,6 +8,7 @@ import platform
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, is_dataclass, replace
 from pathlib import Path
@@ -92,8 +93,9 @@ def _check_folder(out: Path) -> None:
 
 def _write(out: Path, files: dict[str, bytes]) -> None:
     """The record goes last and each file appears whole, so a folder with a record is complete."""
-    if (out / RECORD).exists():  # Another run took the folder meanwhile; keep both.
+    if (out / RECORD).exists():
         out = out / f"also-{os.getpid()}"
+        warnings.warn(f"Another run took the folder meanwhile, so this one is in {out}.", stacklevel=2)
     out.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         partial = out / f"{name}.partial"
