@@ -175,3 +175,14 @@ def test_a_faint_sample_keeps_its_gradient_beside_a_strong_one(backward_solver):
     config = SolverConfig(backward_solver=backward_solver, anderson_batch_dims=1)
     z = solve_equilibrium(lambda z, x: -1.5 * z.flip(1) + x, torch.zeros(2, 3), config, args=(x,)).z
     assert_close(torch.autograd.grad(z, x, g)[0], 0.4 * g, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("backward_solver", ["auto", "picard"])
+def test_rows_that_settle_before_their_neighbours_reach_them(backward_solver, float64):
+    """Along a chain of rows, the far ones look converged until the signal arrives."""
+    shift, x = 0.9 * torch.ones(39).diag(-1), torch.eye(40, 1, requires_grad=True)
+    config = SolverConfig(anderson_batch_dims=1, backward_solver=backward_solver)
+    z = solve_equilibrium(lambda z, x: shift @ z + x, torch.zeros_like(x), config, args=(x,)).z
+    powers = 0.9 ** torch.arange(40.0)[:, None]
+    assert_close(z, powers)
+    assert_close(torch.autograd.grad(z[-1], x)[0], powers.flip(0))

@@ -78,7 +78,9 @@ class Inverse:
             return Problem(
                 product.affine, rhs, args, 1, linear=product.linear, trusted=True, cheap=self.cheap
             )
-        return Problem(lambda v: product(v) + rhs, rhs, (), 1, linear=product, trusted=True, cheap=self.cheap)
+        return Problem(
+            lambda v: product(v) + rhs, rhs, (), 1, linear=product, trusted=self.trusted, cheap=self.cheap
+        )
 
     def _restate(self, product: Product, rhs: Tensor, image: Tensor) -> Problem:
         """The family's own statement of the backward problem, on states."""
@@ -89,7 +91,7 @@ class Inverse:
             unpack(rhs),
             batch_dims=self.layout.batch_dims,
             linear=lambda v: unpack(product(pack(v))),
-            trusted=True,
+            trusted=self.trusted,
             cheap=self.cheap,
         )
         return self.adjoint(plain, unpack(image))

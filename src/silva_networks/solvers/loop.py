@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -97,11 +97,16 @@ def iterate(
     z = _merge(finished, system.state(best), monitor)
     if (lost := monitor.codes == NON_FINITE).any():
         z = z.masked_fill(_column(lost, z), torch.nan)
-    elif verdict == "stop" and not torch.is_grad_enabled() and (plain := system.plain(z)):
-        # A family's faster iteration must never cost the answer, so the map itself gets a turn.
-        outcome = iterate(plain, solver, config, goal)
-        outcome.states = [kept.get(at, outcome.z) for at in keep_at]
-        return outcome
+    elif not torch.is_grad_enabled():
+        retry = None
+        if verdict == "stop":  # A family's faster iteration must never cost the answer.
+            retry = system.plain(z)
+        elif best is not x or finished is not None:
+            retry = _if_coupled(system, z, monitor) if config.backward_mode != "shine" else None
+        if retry is not None:
+            outcome = iterate(retry, solver, config, goal)
+            z = system.layout.pack(retry.layout.unpack(outcome.z))
+            return replace(outcome, z=z, states=[kept.get(at, z) for at in keep_at])
     record = SolveRecord(
         strategy.name,
         step,
@@ -132,6 +137,16 @@ def _worth_shrinking(monitor: Monitor, x: Tensor) -> bool:
         return False
     steps = monitor.remaining
     return steps >= 16 or (steps >= 3 and steps * leaving * x.shape[1] >= 1e5)
+
+
+def _if_coupled(system: System, z: Tensor, monitor: Monitor) -> System | None:
+    """Rows that finished at different steps are a solution together only if they are independent.
+    If they turn out not to be, the problem as one system."""
+    if not system.may_couple or monitor.codes.any():
+        return None
+    gap, size = residual_norms(z, system.whole_image(z))
+    accepted = monitor.residuals * size if monitor.goal.relative else monitor.residuals
+    return system.coupled(z) if (gap > 2 * accepted + monitor.goal.noise * size).any() else None
 
 
 def _mark_singular(system: System, x: Tensor, monitor: Monitor) -> None:

@@ -93,6 +93,26 @@ class System:
         system.evaluations = self.evaluations
         return system
 
+    def whole_image(self, z: Tensor) -> Tensor:
+        """The map on the whole batch, once the solve is over."""
+        self._map_args = self.problem.args
+        if self.records_end:
+            self._record_at = self.evaluations + 1
+        return self._map(z)
+
+    def coupled(self, z: Tensor) -> System:
+        """The problem from `z` on, as one system."""
+        start = self.layout.unpack(z)
+        system = System(replace(self.problem, start=start), Layout(start, 0), None, False)
+        system.evaluations = self.evaluations
+        return system
+
+    @property
+    def may_couple(self) -> bool:
+        """Whether only the caller's word says that the rows are independent."""
+        exact = self._iteration is None or self.measures_apart
+        return exact and not self.problem.trusted and self.layout.samples > 1
+
     def shrink(self, rows: Tensor, x: Tensor, fx: Tensor) -> bool:
         """Keep only `rows` of the batch, unless the map turns out to need the others."""
         step_args = _select(self._step_args, rows, len(x))
