@@ -3,10 +3,10 @@
 import copy
 
 import torch
-from harness import fastest, load_peer, peer_config, print_summary, print_table, race, relative_error
-from profiles import print_profiles
+from harness import load_peer, peer_config
 from torch import nn
 from torch.nn import functional as F
+from transitions import duel, print_duels
 
 import silva_networks as silva
 
@@ -58,30 +58,11 @@ def measure(batch, side, filters):
         for size, solver, backward in SETTINGS
     }
     # Its small fixed step meets the tolerance far from the solution, so it is allowed a large error.
-    best = fastest(settings, lambda result: relative_error(result[1], truth) < 5e-2)
-    times = race(ours, settings[best], budget=3)
-    with silva.SolveRecorder() as recorder:
-        results = ours(), settings[best]()
-    row = [
-        f"{batch} × {side}², {filters} filters",
-        best,
-        *(f"{1e3 * seconds:.0f}" for seconds in times),
-        f"{times[1] / times[0]:.1f}×",
-        f"{recorder.forward.iterations} + {recorder.backward.iterations}",
-        " / ".join(f"{relative_error(result[1], truth):.0e}" for result in results),
-        f"{float((results[0][0] - results[1][0]).abs().max()):.0e}",
-    ]
-    return times[1] / times[0], row, ours
+    return duel(f"{batch} × {side}², {filters} filters", ours, settings, truth, 5e-2)
 
 
 def main():
-    ratios, rows, steps = zip(*(measure(*size) for size in SIZES), strict=True)
-    header = ["images", "its setting", "ours, ms", "its ms", "ratio", "our steps"]
-    print_table("Poisson training step", [*header, "gradient error, ours / its", "outputs differ by"], rows)
-    print_summary(ratios)
-    print_profiles(
-        "Where a Poisson step's time goes", {row[0]: step for row, step in zip(rows, steps, strict=True)}
-    )
+    print_duels("Poisson", [measure(*size) for size in SIZES])
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 import copy
 
 import torch
-from harness import fastest, load_peer, peer_config, print_summary, print_table, race, relative_error
-from profiles import print_profiles
+from harness import load_peer, peer_config
+from transitions import duel, print_duels
 
 import silva_networks as silva
 
@@ -35,31 +35,11 @@ def measure(width, batch, side):
         f"{solver} + {backward}": stepper(peer(**options, config=peer_config(solver, backward, budget=50)))
         for solver, backward in SETTINGS
     }
-    best = fastest(settings, lambda result: relative_error(result[1], truth) < 1e-3)
-    times = race(ours, settings[best])
-    with silva.SolveRecorder() as recorder:
-        results = ours(), settings[best]()
-    row = [
-        f"width {width}, {batch} images of {side}²",
-        best,
-        *(f"{1e3 * seconds:.0f}" for seconds in times),
-        f"{times[1] / times[0]:.2f}×",
-        f"{recorder.forward.iterations} + {recorder.backward.iterations}",
-        " / ".join(f"{relative_error(result[1], truth):.0e}" for result in results),
-        f"{float((results[0][0] - results[1][0]).detach().abs().max()):.0e}",
-    ]
-    return times[1] / times[0], row, ours
+    return duel(f"width {width}, {batch} images of {side}²", ours, settings, truth, 1e-3)
 
 
 def main():
-    ratios, rows, steps = zip(*(measure(*size) for size in SIZES), strict=True)
-    header = ["size", "its setting", "ours, ms", "its ms", "ratio", "our steps"]
-    header += ["gradient error, ours / its", "outputs differ by"]
-    print_table("Generative transformer training step", header, rows)
-    print_summary(ratios)
-    print_profiles(
-        "Generative transformer profile", {row[0]: step for row, step in zip(rows, steps, strict=True)}
-    )
+    print_duels("Generative transformer", [measure(*size) for size in SIZES])
 
 
 if __name__ == "__main__":
