@@ -215,9 +215,7 @@ class LinearPropagation:
 
     def _tolerance(self, tol: float | None) -> float:
         goal = Goal(tol, True, None, torch.finfo(self._constant.dtype).eps)
-        return 0.9 * max(
-            goal.default_tol if tol is None else tol, goal.floor
-        )  # So that the one check passes.
+        return 0.9 * max(goal.tolerance, goal.floor)  # So that the one check passes.
 
     @torch.no_grad()
     def _radius(self, steps: int) -> float:

@@ -55,7 +55,7 @@ class Sweep:
         self._gains = at_least_float32(slopes).cumprod(0)
         self._relative = config.stop_mode == "relative"
         goal = Goal(config.tol, self._relative, None, torch.finfo(initial.dtype).eps)
-        self._limit = _SETTLED * (goal.default_tol if config.tol is None else config.tol)
+        self._limit = _SETTLED * goal.tolerance
         self._last: tuple[Tensor, Tensor] | None = None
         self.evaluated: list[int] = []
 

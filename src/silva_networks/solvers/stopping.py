@@ -36,6 +36,10 @@ class Goal:
         return 1e-10 if self.eps < 1e-10 else 1e-5
 
     @property
+    def tolerance(self) -> float:
+        return self.default_tol if self.tol is None else self.tol
+
+    @property
     def floor(self) -> float:
         """A relative residual that meets any tolerance."""
         return self.eps * (2.0 if self.eps < 1e-6 else 0.25)
@@ -77,7 +81,7 @@ class Monitor:
     def __init__(self, norms: Floats, goal: Goal) -> None:
         count = norms.shape[1]
         self.goal = goal
-        self._tol = goal.default_tol if goal.tol is None else goal.tol
+        self._tol = goal.tolerance
         self._relative_tol = max(self._tol, goal.floor) if goal.relative else goal.default_tol
         self.rows = np.arange(count)
         self.open: Mask = np.isfinite(norms[0])
