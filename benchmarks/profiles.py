@@ -39,7 +39,7 @@ class _Stopwatch:
     def _problem(self, problem):
         def iteration():
             built = problem.iteration()
-            return replace(built, step=self._timed(built.step), leave=self._timed(built.leave, 0))
+            return replace(built, step=self._timed(built.step), to_state=self._timed(built.to_state, 0))
 
         return replace(
             problem,

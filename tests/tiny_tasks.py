@@ -100,7 +100,7 @@ def outcome(folder):
 
 def as_a_process(arguments, environment, log):
     """The body of a process that stands for `python -m silva_networks`, without its slow report."""
-    from silva_networks.tasks import runs
+    from silva_networks.tasks.run import runs
 
     runs.report_run = lambda *_: ""
     os.environ.update(environment)

@@ -126,7 +126,7 @@ from .solvers.result import ConvergenceWarning as ConvergenceWarning
 from .solvers.result import SolverResult as SolverResult
 from .solvers.solve import solve_equilibrium as solve_equilibrium
 from .tasks.catalog import TaskError as TaskError
-from .tasks.prediction import Run as Run
-from .tasks.prediction import load_run as load_run
+from .tasks.user.prediction import Run as Run
+from .tasks.user.prediction import load_run as load_run
 
 __version__: str

@@ -18,13 +18,13 @@ from rich.console import Console
 from rich.table import Table
 
 from .families.registry import FAMILIES
-from .tasks import folder, settings
 from .tasks.catalog import TASKS, TaskError
-from .tasks.own.options import DataOptions
-from .tasks.values import Typed, convert, kinds
+from .tasks.run import folder, settings
+from .tasks.run.values import Typed, convert, kinds
+from .tasks.user.options import DataOptions
 
 if TYPE_CHECKING:
-    from .tasks.training import Progress
+    from .tasks.run.training import Progress
 
 app = typer.Typer(
     help="Train deep equilibrium models.",
@@ -161,7 +161,7 @@ def train(
         layers = in_file, _given(flags) | further | ({"task": names[0]} if names else {})
         with _importing():
             request = settings.plan(*layers, repeat=repeat, resume=out if resume else None)
-            from .tasks.runs import run
+            from .tasks.run.runs import run
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         out = out or Path("runs", f"{request.task}-{request.family}-{stamp}")
         with _showing_progress(out) as show:
@@ -258,7 +258,7 @@ def predict(
     with _errors_as_messages():
         options = {name: convert(name, v, settings.TYPES[name]) for name, v in _given(flags).items()}
         with _importing():
-            from .tasks.prediction import predict_file
+            from .tasks.user.prediction import predict_file
 
         predict_file(run, file, out, DataOptions(**options), _tell)
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from silva_networks import ConvergenceError, ConvergenceWarning, SILVAImplicitDAEStep, make_linear_dae_dataset
 from silva_networks.operators.tableaus import collocation_tableau
-from silva_networks.tasks import power_network
+from silva_networks.tasks.builtin import power_network
 
 LINEAR_SOLVERS = ["dense", "gmres"]
 collocation = SILVAImplicitDAEStep.collocation

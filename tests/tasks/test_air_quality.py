@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from silva_networks.tasks.air_quality import InverseDistance, air_quality, make_hours
-from silva_networks.tasks.beijing import read_beijing
+from silva_networks.tasks.builtin.air_quality import InverseDistance, air_quality, make_hours
+from silva_networks.tasks.builtin.beijing import read_beijing
 from silva_networks.tasks.catalog import TaskError
-from silva_networks.tasks.settings import make_request
-from silva_networks.tasks.training import fit
+from silva_networks.tasks.run.settings import make_request
+from silva_networks.tasks.run.training import fit
 
 HEADER = "year,month,day,hour,PM2.5,TEMP,DEWP,wd,WSPM\n"
 

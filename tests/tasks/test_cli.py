@@ -10,8 +10,8 @@ from torch import nn
 
 import silva_networks as silva
 from silva_networks import __main__ as entry
-from silva_networks.tasks.experiment import Experiment, Objective, Recipe
-from silva_networks.tasks.training import fit
+from silva_networks.tasks.run.experiment import Experiment, Objective, Recipe
+from silva_networks.tasks.run.training import fit
 
 
 def test_digits_trains_and_its_run_rebuilds_the_model(tmp_path):

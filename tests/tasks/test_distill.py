@@ -3,8 +3,8 @@ from dataclasses import replace
 import torch
 
 from silva_networks.tasks.catalog import TASKS
-from silva_networks.tasks.settings import make_request
-from silva_networks.tasks.training import fit
+from silva_networks.tasks.run.settings import make_request
+from silva_networks.tasks.run.training import fit
 
 
 def test_a_short_distillation_learns_and_draws_its_samples():

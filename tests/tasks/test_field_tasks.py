@@ -9,10 +9,10 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import silva_networks as silva
-from silva_networks.tasks import darcy, deblur
+from silva_networks.tasks.builtin import darcy, deblur
 from silva_networks.tasks.catalog import TaskError
-from silva_networks.tasks.runs import run
-from silva_networks.tasks.settings import make_request
+from silva_networks.tasks.run.runs import run
+from silva_networks.tasks.run.settings import make_request
 
 
 def test_darcy(tmp_path):

@@ -3,11 +3,11 @@ from itertools import islice
 
 import torch
 
-from silva_networks.tasks import point_clouds
+from silva_networks.tasks.builtin import point_clouds
+from silva_networks.tasks.builtin.oscillator import oscillator
 from silva_networks.tasks.catalog import TASKS, Request
-from silva_networks.tasks.oscillator import oscillator
-from silva_networks.tasks.settings import make_request
-from silva_networks.tasks.training import fit
+from silva_networks.tasks.run.settings import make_request
+from silva_networks.tasks.run.training import fit
 
 
 def briefly(task, steps, family=None):

@@ -8,12 +8,12 @@ import pytest
 import torch
 from tiny_tasks import write_cora, write_molecules, write_pages
 
+from silva_networks.tasks.builtin.chains import chains
+from silva_networks.tasks.builtin.graph_data import load_graphs
 from silva_networks.tasks.catalog import TASKS, TaskError
-from silva_networks.tasks.chains import chains
-from silva_networks.tasks.experiment import experiments
-from silva_networks.tasks.graph_data import load_graphs
-from silva_networks.tasks.settings import make_request
-from silva_networks.tasks.training import fit
+from silva_networks.tasks.run.experiment import experiments
+from silva_networks.tasks.run.settings import make_request
+from silva_networks.tasks.run.training import fit
 
 
 def splits_of(task, root, family=None, epochs=None):

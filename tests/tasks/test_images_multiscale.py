@@ -1,7 +1,8 @@
 import torch
 
-from silva_networks.tasks import images, runs
-from silva_networks.tasks.settings import make_request
+from silva_networks.tasks.builtin import images
+from silva_networks.tasks.run import runs
+from silva_networks.tasks.run.settings import make_request
 
 
 def test_it_learns_which_half_is_bright(tmp_path, monkeypatch):

@@ -8,10 +8,10 @@ import pytest
 import torch
 from tiny_tasks import as_a_process, invoke, outcome, write_mnist
 
-from silva_networks.tasks import folder
-from silva_networks.tasks.evaluation import evaluate
-from silva_networks.tasks.experiment import experiments
-from silva_networks.tasks.settings import request_of
+from silva_networks.tasks.run import folder
+from silva_networks.tasks.run.evaluation import evaluate
+from silva_networks.tasks.run.experiment import experiments
+from silva_networks.tasks.run.settings import request_of
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -24,7 +24,7 @@ def start(tmp_path):
     write_mnist(tmp_path / "data", counts=(110, 261))
     context, started = multiprocessing.get_context("forkserver"), []
     context.set_forkserver_preload(
-        ["silva_networks.tasks.runs", "silva_networks.cli", "torch._dynamo", "sklearn.datasets"]
+        ["silva_networks.tasks.run.runs", "silva_networks.cli", "torch._dynamo", "sklearn.datasets"]
     )
 
     def start(flags, out, **environment):

@@ -11,12 +11,12 @@ import torch
 from matplotlib.image import imread
 from rich.console import Console
 
-from silva_networks.tasks import folder, runs
-from silva_networks.tasks.experiment import experiments
 from silva_networks.tasks.reports import drawing, evidence, pictures
 from silva_networks.tasks.reports.compare import comparison_page, comparison_table
 from silva_networks.tasks.reports.run import run_page
-from silva_networks.tasks.settings import make_request
+from silva_networks.tasks.run import folder, runs
+from silva_networks.tasks.run.experiment import experiments
+from silva_networks.tasks.run.settings import make_request
 
 LABELS = ["<script>alert(1)</script>", '"><img src=x>', "$\\bad{$", "[bold]x[/]", "猫", "قطة", "{{ 1 + 1 }}"]
 

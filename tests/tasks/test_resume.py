@@ -10,10 +10,11 @@ import pytest
 import torch
 from tiny_tasks import invoke, outcome, write_cora, write_darcy, write_mnist, write_molecules
 
-from silva_networks.tasks import deblur, distill, folder, molecules, text
+from silva_networks.tasks.builtin import deblur, distill, molecules, text
 from silva_networks.tasks.catalog import TASKS, TaskError
-from silva_networks.tasks.runs import run
-from silva_networks.tasks.settings import make_request
+from silva_networks.tasks.run import folder
+from silva_networks.tasks.run.runs import run
+from silva_networks.tasks.run.settings import make_request
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

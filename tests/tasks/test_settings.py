@@ -7,12 +7,12 @@ import torch
 from tiny_tasks import invoke, outcome, write_cora, write_darcy, write_mnist, write_molecules
 
 from silva_networks.tasks.catalog import TASKS, TaskError
-from silva_networks.tasks.constructor import model_settings, rebuild_family
-from silva_networks.tasks.experiment import experiments
-from silva_networks.tasks.folder import read_record, read_weights
-from silva_networks.tasks.settings import make_request, request_of, settings_of
-from silva_networks.tasks.training import unprefixed
-from silva_networks.tasks.values import Typed
+from silva_networks.tasks.run.constructor import model_settings, rebuild_family
+from silva_networks.tasks.run.experiment import experiments
+from silva_networks.tasks.run.folder import read_record, read_weights
+from silva_networks.tasks.run.settings import make_request, request_of, settings_of
+from silva_networks.tasks.run.training import unprefixed
+from silva_networks.tasks.run.values import Typed
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -7,8 +7,8 @@ import torch
 
 import silva_networks as silva
 from silva_networks import structured_equilibria
-from silva_networks.tasks.runs import run
-from silva_networks.tasks.settings import make_request
+from silva_networks.tasks.run.runs import run
+from silva_networks.tasks.run.settings import make_request
 
 
 def bars(_root, part):
@@ -20,7 +20,7 @@ def bars(_root, part):
 
 @pytest.mark.parametrize("family", ["pcdeq", "nemon", "mondeq_conv"])
 def test_mnist_recipes_learn(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("silva_networks.tasks.images.read_mnist", bars)
+    monkeypatch.setattr("silva_networks.tasks.builtin.images.read_mnist", bars)
     record = run(make_request("mnist", family, tmp_path, epochs=12), tmp_path / "run")
     assert record["metrics"]["test_accuracy"] == 1
     assert record["failed_solves"] == 0

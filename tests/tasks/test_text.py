@@ -4,9 +4,10 @@ import math
 import pytest
 import torch
 
-from silva_networks.tasks import runs, text
+from silva_networks.tasks.builtin import text
 from silva_networks.tasks.catalog import TaskError
-from silva_networks.tasks.settings import make_request
+from silva_networks.tasks.run import runs
+from silva_networks.tasks.run.settings import make_request
 
 
 def test_it_learns_a_cycle_beside_an_explicit_model_of_its_size(tmp_path, monkeypatch):

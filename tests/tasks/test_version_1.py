@@ -8,7 +8,7 @@ import pytest
 from tiny_tasks import invoke
 
 import silva_networks as silva
-from silva_networks.tasks.folder import read_checkpoint, read_record
+from silva_networks.tasks.run.folder import read_checkpoint, read_record
 
 FOLDER = Path(__file__).parent / "version_1"
 

@@ -18,7 +18,7 @@ from ..solvers.products import Product
 from ..solvers.result import SolveRecord, SolverResult
 from ..solvers.solve import solve
 from ..solvers.state import Layout
-from ..solvers.stopping import Goal
+from ..solvers.stopping import StoppingCriteria
 from . import spectrum
 from .findings import EquilibriumDiagnosis, SolveDiagnosis
 from .spectrum import noise_like, norms
@@ -29,7 +29,7 @@ class Examination:
     """The state is packed as (samples, size). `finding` starts with what the record alone tells."""
 
     def __init__(
-        self, name: str, problem: Problem, config: SolverConfig, result: SolverResult, goal: Goal
+        self, name: str, problem: Problem, config: SolverConfig, result: SolverResult, goal: StoppingCriteria
     ) -> None:
         self._problem, self._config, self._result = problem, config, result
         declared = problem.batch_dims if config.anderson_batch_dims is None else config.anderson_batch_dims
@@ -97,7 +97,9 @@ class Examination:
             self._for_each_sample, spectrum.leading_eigenvalues(transposed or forward, z)
         )
 
-        def judge(record: SolveRecord, goal: Goal, step: Product, x: Tensor, plain: bool) -> SolveDiagnosis:
+        def judge(
+            record: SolveRecord, goal: StoppingCriteria, step: Product, x: Tensor, plain: bool
+        ) -> SolveDiagnosis:
             rows, damping = len(record._codes), self._config.alpha if plain else None
             values = finding.eigenvalues.reshape(rows, -1)
             on_rows = lambda v: step(v.reshape(z.shape)).reshape(rows, -1)  # noqa: E731
@@ -160,7 +162,7 @@ class Examination:
             return None, None
         return gradient, result.backward
 
-    def _course(self, record: SolveRecord, verdicts: Any, goal: Goal) -> SolveDiagnosis:
+    def _course(self, record: SolveRecord, verdicts: Any, goal: StoppingCriteria) -> SolveDiagnosis:
         return SolveDiagnosis.of(record, verdicts, goal.tolerance, self._samples)
 
 

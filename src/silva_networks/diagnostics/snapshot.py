@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..solvers.freeze import RandomState
+from .._torch.side_effects import RandomState
 
 
 class Snapshot(ExitStack):

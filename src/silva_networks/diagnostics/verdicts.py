@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..solvers import result as codes
 from ..solvers.products import Product
-from ..solvers.stopping import Goal
+from ..solvers.stopping import StoppingCriteria
 from .spectrum import noise_like, normalized, norms
 
 _ORBIT = 64
@@ -51,7 +51,7 @@ def plain_verdicts(record: codes.SolveRecord, tolerance: float) -> NDArray[np.ob
 
 def examined_verdicts(
     record: codes.SolveRecord,
-    goal: Goal,
+    goal: StoppingCriteria,
     step: Product,
     x: Tensor,
     eigenvalues: Tensor,

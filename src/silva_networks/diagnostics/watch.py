@@ -19,15 +19,15 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils import _pytree as pytree
 
+from .._torch.saving import unhooked
+from .._torch.side_effects import RandomState
 from ..solvers.config import SolverConfig
-from ..solvers.freeze import RandomState
 from ..solvers.problem import Problem
 from ..solvers.products import outside_inference
 from ..solvers.recorder import SolveRecorder
 from ..solvers.result import ConvergenceError, SolverResult
-from ..solvers.saving import unhooked
 from ..solvers.solve import solve
-from ..solvers.stopping import Goal
+from ..solvers.stopping import StoppingCriteria
 from . import families
 from .examine import Examination
 from .findings import Diagnosis, EquilibriumDiagnosis, SolveDiagnosis
@@ -156,7 +156,9 @@ class _Watcher(SolveRecorder):
     def _adjust(self, config: SolverConfig) -> SolverConfig:
         return replace(config, on_failure="ignore")
 
-    def _note_forward(self, problem: Problem, config: SolverConfig, result: SolverResult, goal: Goal) -> None:
+    def _note_forward(
+        self, problem: Problem, config: SolverConfig, result: SolverResult, goal: StoppingCriteria
+    ) -> None:
         if self._depth is None:
             return
         name, depth = self._owner(), _solves_in_progress()

@@ -13,17 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import autocast_dtype, full_precision, is_transformed, uncompiled
+from .._torch.sharding import is_distributed
 from ..operators.linear import at_least_float32
 from ..operators.roots import NewtonMap, dense_inverse, krylov_inverse
 from ..operators.stepping import freeze, refuse_export
 from ..operators.tableaus import Tableau, collocation_tableau
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig
-from ..solvers.modes import autocast_dtype, full_precision, is_transformed, uncompiled
 from ..solvers.problem import Problem
 from ..solvers.products import Product, outside_inference, with_pullback
-from ..solvers.result import ConvergenceError, SolverResult, shows_tensors
-from ..solvers.sharding import is_distributed
+from ..solvers.result import ConvergenceError, SolverResult, register_as_pytree
 
 Equation = Callable[..., Tensor]
 
@@ -31,7 +31,7 @@ _NEWTON_LIMIT = 50
 _KRYLOV_LIMIT = 1000
 
 
-@shows_tensors
+@register_as_pytree
 @dataclass
 class SILVADAEOutput:
     """The endpoint, the stages as (batch, stages, width), and Newton's record. Its `residuals` are

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import is_transformed, largest
+from .._torch.sharding import check_local
 from ..operators.delta import DeltaCache, SILVADeltaOperator, SILVADeltaOperatorStats
 from ..operators.layer import (
     CONVOLUTIONS,
@@ -23,9 +25,7 @@ from ..operators.linear import Dense
 from ..operators.shortcuts import with_linear_part_inverted
 from ..solvers.checks import check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import is_transformed, largest
 from ..solvers.problem import Iteration, Problem
-from ..solvers.sharding import check_local
 from ..solvers.solve import solve
 from .outputs import EquilibriumOutput
 
@@ -174,5 +174,5 @@ class SILVADeltaEquilibrium(nn.Module):
             args=(),
             linear=None,
             iteration=lambda: iteration,
-            cheap=True,
+            cost="cheap",
         )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from .._torch.modes import largest, uncompiled
 from ..operators.ddim import PREDICTIONS, Steps, read_scheduler, signal_levels
 from ..operators.inversion import SILVADiffusionInversion, fit_noise
 from ..operators.restoration import SILVADegradation
@@ -18,11 +19,10 @@ from ..operators.stepping import refuse_export
 from ..operators.trajectory import solve_recurrence
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import largest, uncompiled
-from ..solvers.result import SolverResult, shows_tensors
+from ..solvers.result import SolverResult, register_as_pytree
 
 
-@shows_tensors
+@register_as_pytree
 @dataclass
 class SILVADiffusionOutput:
     """A sample, and the trajectory that it ends.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._torch.modes import is_transformed, uncompiled
 from ..operators.channels import channels_first, channels_last
 from ..operators.fourier import FourierLayer, Pointwise
 from ..operators.fourier_fused import fused_problem
@@ -18,7 +19,6 @@ from ..operators.layer import Activation, initial_state, is_plain, known_activat
 from ..operators.stock import leaves_steps_free
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import is_transformed, uncompiled
 from ..solvers.problem import Problem
 from ..solvers.result import SolverResult
 from ..solvers.solve import solve
@@ -97,7 +97,7 @@ class SILVAFNODEQBlock(nn.Module):
         affine = all(is_plain(layer, FourierLayer) and layer.is_affine() for layer in layers)
         if known and affine and not is_transformed():
             return fused_problem(layers, self.state_scale, known, self.injection == "inside", g, start)
-        return Problem(self._prepare(g), start, (g,), 1, cheap=False)
+        return Problem(self._prepare(g), start, (g,), 1, cost="moderate")
 
 
 @dataclass

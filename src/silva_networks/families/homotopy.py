@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import is_transformed, uncompiled
 from ..operators.injected import InjectedTanh, solve_transition, transition_problem
 from ..operators.layer import initial_state
 from ..operators.stepping import freeze, raise_if_lost
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import is_transformed, uncompiled
 from ..solvers.problem import Problem
 from ..solvers.products import Product
-from ..solvers.result import ConvergenceError, SolverResult, shows_tensors
+from ..solvers.result import ConvergenceError, SolverResult, register_as_pytree
 from ..solvers.solve import solve
 from .outputs import Lazy
 
@@ -29,7 +29,7 @@ _BLOW_UP = 1e6
 _START_RATE = 1e-3  # The paper moves the shared start by 0.02 every 20 updates.
 
 
-@shows_tensors
+@register_as_pytree
 @dataclass
 class SILVAHomotopyOutput:
     """A prediction, and the path that led to it.

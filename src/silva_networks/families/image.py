@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import is_transformed, uncompiled
 from ..operators.channels import channels_last, with_channels_first
 from ..operators.convolution import Convolution
 from ..operators.layer import initial_state, known_activation, layer_problem
@@ -14,7 +15,6 @@ from ..operators.linear import LinearMap
 from ..operators.stock import has_own_transition, is_stock, leaves_steps_free, outline, snapshot
 from ..solvers.checks import check_counts, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import is_transformed, uncompiled
 from ..solvers.problem import Problem
 from ..solvers.result import SolverResult
 from ..solvers.solve import solve

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import uncompiled
 from ..operators.graph import NORMALIZATIONS, Graph, Propagation, SILVAGraph, check_features, graph_problem
 from ..operators.layer import Activation, initial_state, is_plain
 from ..operators.linear import Dense, spectral_norm
 from ..operators.pooling import POOLINGS, TASKS, check_batch, pool
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import uncompiled
 from ..solvers.problem import Problem
 from ..solvers.solve import solve
 from .outputs import EquilibriumOutput

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import is_transformed, uncompiled
 from ..operators.graph import Graph, SILVAGraph, check_features
 from ..operators.layer import nonnegative
 from ..operators.propagation import (
@@ -21,7 +22,6 @@ from ..operators.propagation import (
 )
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import is_transformed, uncompiled
 from ..solvers.solve import solve
 from .outputs import EquilibriumOutput, Lazy
 

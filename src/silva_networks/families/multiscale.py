@@ -9,19 +9,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._torch.modes import is_batched, is_transformed, uncompiled
 from ..operators.channels import with_channels_first
 from ..operators.lagging import LEAST_EXPANSION, lagging_problem
 from ..operators.resolutions import MultiscaleTransition, convolution
 from ..operators.stock import has_own_transition, is_stock, leaves_steps_free, outline, snapshot
 from ..solvers.checks import check_choice, check_counts, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import is_batched, is_transformed, uncompiled
 from ..solvers.problem import Problem
-from ..solvers.result import SolverResult, shows_tensors
+from ..solvers.result import SolverResult, register_as_pytree
 from ..solvers.solve import solve
 
 
-@shows_tensors
+@register_as_pytree
 @dataclass
 class SILVAMultiscaleOutput:
     """`output` and `states` are both the equilibrium: a feature map a scale, the finest first."""

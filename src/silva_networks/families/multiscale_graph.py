@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import uncompiled
 from ..operators.graph import Graph, SILVAGraph, check_features
 from ..operators.propagation import LinearPropagation, as_operator, check_scales, silva_normalized_gram
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import uncompiled
-from ..solvers.result import SolverResult, shows_tensors
+from ..solvers.result import SolverResult, register_as_pytree
 from ..solvers.solve import solve
 from .outputs import Lazy
 
 
-@shows_tensors
+@register_as_pytree
 @dataclass
 class SILVAMultiscaleGraphOutput:
     """A prediction, with each scale's equilibrium and solve.

@@ -10,12 +10,12 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ..solvers.result import SolverResult, shows_tensors
+from ..solvers.result import SolverResult, register_as_pytree
 
 T = TypeVar("T")
 
 
-@shows_tensors
+@register_as_pytree
 @dataclass
 class EquilibriumOutput:
     """A model's prediction, the equilibrium that it was read from, and the solve."""
@@ -25,7 +25,7 @@ class EquilibriumOutput:
     solver_result: SolverResult
 
     def __init_subclass__(cls) -> None:
-        shows_tensors(cls)
+        register_as_pytree(cls)
 
 
 class Lazy(Generic[T]):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from .._torch.modes import uncompiled
 from ..operators.edges import read_values, refuse
 from ..operators.graph import Graph, Propagation, SILVAGraph, check_features, graph_problem
 from ..operators.layer import Activation, initial_state, is_plain
@@ -20,7 +21,6 @@ from ..operators.linear import Dense, Sum
 from ..operators.pooling import POOLINGS, TASKS, check_batch, pool
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import uncompiled
 from ..solvers.problem import Problem
 from ..solvers.solve import solve
 from .outputs import EquilibriumOutput

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import autocast_dtype, full_precision, is_transformed, uncompiled
+from .._torch.sharding import check_local
 from ..operators.injected import InjectedTanh, linear_field, solve_transition, transition_problem
 from ..operators.layer import initial_state, is_plain
 from ..operators.linear import at_least_float32
@@ -16,11 +18,9 @@ from ..operators.stepping import couples_rows, refuse_export
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
 from ..solvers.losses import jacobian_regularization
-from ..solvers.modes import autocast_dtype, full_precision, is_transformed, uncompiled
 from ..solvers.problem import Problem
 from ..solvers.products import pushforward
-from ..solvers.result import shows_tensors
-from ..solvers.sharding import check_local
+from ..solvers.result import register_as_pytree
 from ..solvers.solve import solve
 from .outputs import EquilibriumOutput
 
@@ -32,7 +32,7 @@ class SILVAPhysicsInformedOutput(EquilibriumOutput):
     """The trajectory's values at the given times, and their latent states."""
 
 
-@shows_tensors
+@register_as_pytree
 @dataclass
 class SILVAPhysicsLoss:
     """total = initial + physics_weight·residual + jacobian_weight·jacobian. The last is computed

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import full_precision, is_transformed, uncompiled
 from ..operators.imaging import check_not_negative
 from ..operators.layer import identity, initial_state, is_plain
 from ..operators.linear import at_least_float32
 from ..operators.mirror import Operator, PoissonObjective, SpectralDescent
 from ..solvers.checks import check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import full_precision, is_transformed, uncompiled
 from ..solvers.problem import Iteration, Problem
-from ..solvers.result import SolverResult, shows_tensors
+from ..solvers.result import SolverResult, register_as_pytree
 from ..solvers.solve import solve
 
 
@@ -105,7 +105,7 @@ class SILVABurgMirrorTransition(nn.Module):
         return objective
 
 
-@shows_tensors
+@register_as_pytree
 @dataclass
 class SILVAPoissonMirrorOutput:
     """The restored image x, its expected observation Ax, and the solve."""
@@ -179,10 +179,10 @@ def _mirror_problem(
     transition: SILVABurgMirrorTransition, objective: PoissonObjective, start: Tensor, config: SolverConfig
 ) -> Problem:
     if config.solver == "picard" or not is_plain(transition, SILVABurgMirrorTransition):
-        return Problem(transition, start, (objective.observation,), 1, cheap=False)
+        return Problem(transition, start, (objective.observation,), 1, cost="moderate")
     searched = partial(objective.backtrack, step=objective.scaled_step)
     if config.solver != "auto" or config.follows_steps or config.alpha != 1:
-        return Problem(searched, start, (), 1, cheap=False)
+        return Problem(searched, start, (), 1, cost="moderate")
 
     def iteration() -> Iteration:
         if is_transformed():  # Spectral steps keep tensors from one call to the next, which it forbids.
@@ -197,5 +197,5 @@ def _mirror_problem(
         return objective.scaled_step(objective.at(objective.project(x)))
 
     return Problem(
-        step if config.backward_mode == "implicit" else searched, start, (), 1, iteration, cheap=False
+        step if config.backward_mode == "implicit" else searched, start, (), 1, iteration, cost="moderate"
     )

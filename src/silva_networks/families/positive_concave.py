@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._torch.modes import is_transformed
 from ..operators.convolution import Convolution, check_kernel_size
 from ..operators.layer import (
     Activation,
@@ -27,7 +28,6 @@ from ..operators.linear import Dense, LinearMap
 from ..operators.shortcuts import with_rank_one_start
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import is_transformed
 from ..solvers.problem import Problem
 from ..solvers.solve import solve
 from .outputs import EquilibriumOutput, Lazy

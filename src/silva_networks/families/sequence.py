@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._torch.modes import uncompiled
 from ..operators.causal import CausalBlock
 from ..operators.layer import initial_state
 from ..operators.stock import (
@@ -23,7 +24,6 @@ from ..operators.substitution import Substitution
 from ..operators.tokens import check_indices
 from ..solvers.checks import check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import uncompiled
 from ..solvers.problem import Problem
 from ..solvers.result import SolverResult
 from ..solvers.solve import solve
@@ -117,7 +117,7 @@ class SILVASequenceDEQ(nn.Module):
         if z0 is None and leaves_steps_free(self.config) and self._can_substitute(injection):
             return solve(snapshot(self, "block", "norm")._substituted(injection), self.config)
         start = initial_state(z0, injection)
-        return solve(Problem(self.transition, start, (injection,), 1, cheap=False), self.config)
+        return solve(Problem(self.transition, start, (injection,), 1, cost="moderate"), self.config)
 
     def _can_substitute(self, injection: Tensor) -> bool:
         stock = has_own_transition(self, SILVASequenceDEQ) and is_stock(self._built, self.block, self.norm)
@@ -129,10 +129,16 @@ class SILVASequenceDEQ(nn.Module):
         substitution = Substitution(self.block, self.norm, self.state_scale, injection)
 
         def adjoint(backward: Problem, _image: Tensor) -> Problem:
-            return replace(backward, start=substitution.backward(backward.start), solved=True)
+            return replace(backward, start=substitution.backward(backward.start), start_is_solution=True)
 
         problem = Problem(
-            self.transition, substitution.states, (injection,), 1, trusted=True, solved=True, dear=True
+            self.transition,
+            substitution.states,
+            (injection,),
+            1,
+            trusted=True,
+            start_is_solution=True,
+            cost="expensive",
         )
         free = self.config.backward_solver == "auto" and self.config.backward_max_iter is None
         return replace(problem, adjoint=adjoint) if free else problem

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._torch.modes import uncompiled
 from ..operators.attention import Heads
 from ..operators.averaging import with_mean_corrected
 from ..operators.layer import initial_state
@@ -22,9 +23,8 @@ from ..operators.tokens import (
 )
 from ..solvers.checks import check_choice, check_counts, check_shape
 from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.modes import uncompiled
 from ..solvers.problem import Problem
-from ..solvers.result import SolverResult, shows_tensors
+from ..solvers.result import SolverResult, register_as_pytree
 from ..solvers.solve import solve
 
 _LOSSES = {"absolute": F.l1_loss, "squared": F.mse_loss}
@@ -38,7 +38,7 @@ def silva_distillation_loss(prediction: Tensor, teacher_target: Tensor, *, error
     return _LOSSES[error](prediction, teacher_target.detach())
 
 
-@shows_tensors
+@register_as_pytree
 @dataclass
 class SILVAGenerativeEquilibriumOutput:
     """`state` is (batch, patches, hidden_dim). `injection` has 3·hidden_dim columns for each block."""
@@ -166,7 +166,7 @@ class SILVAGenerativeEquilibriumTransformer(nn.Module):
     @uncompiled
     def _solve(self, injection: Tensor, class_injection: Tensor | None, z0: Tensor | None) -> SolverResult:
         start = initial_state(z0, injection[..., : self.hidden_dim].contiguous())
-        problem = Problem(self.transition, start, (injection, class_injection), 1, cheap=False, dear=True)
+        problem = Problem(self.transition, start, (injection, class_injection), 1, cost="expensive")
         own = has_own_transition(self, SILVAGenerativeEquilibriumTransformer)
         if own and all(map(is_stock_block, self.equilibrium_blocks)):
             # These blocks only add the two injections, so that is done once.

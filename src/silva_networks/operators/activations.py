@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..solvers.modes import is_transformed
+from .._torch.modes import is_transformed
 
 
 def will_pass_again() -> bool:

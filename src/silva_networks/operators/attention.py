@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from .._torch.modes import is_transformed
 from ..solvers.checks import check_choice, check_counts, check_shape
-from ..solvers.modes import is_transformed
 from .activations import will_pass_again
 
 ATTENTION_MODES = ("auto", "sdpa", "chunked", "manual")

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..solvers.modes import largest
+from .._torch.modes import largest
 from ..solvers.problem import UNKNOWN_GAIN, Iteration, Map, Problem
 from .layer import RELU, Activation, known_activation, layer_problem
 from .linear import Dense, LinearMap, add_identity_, at_least_float32
@@ -74,7 +74,9 @@ class Contraction:
             return replace(backward, iteration=lambda: iteration)
 
         gain = UNKNOWN_GAIN if torch.compiler.is_exporting() else 2 * largest(1 / self.steps)
-        return replace(problem, iteration=forward, adjoint=adjoint, gain=gain, cheap=problem.trusted or None)
+        return replace(
+            problem, iteration=forward, adjoint=adjoint, gain=gain, cost="cheap" if problem.trusted else None
+        )
 
 
 class DenseContraction(Contraction):

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._torch.kernels import product
 from ..solvers.checks import check_number, check_shape
-from ..solvers.kernels import product
 from .layer import CONVOLUTIONS, is_plain
 
 _DENSE = 0.7  # Beyond this share of the work, picking it out does not pay.

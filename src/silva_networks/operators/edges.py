@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._torch.modes import is_transformed, largest, unwrapped
 from ..solvers.checks import check_counts, check_shape
-from ..solvers.modes import is_transformed, largest, unwrapped
 from .linear import at_least_float32
 
 

@@ -180,4 +180,4 @@ def fused_problem(
     """v = B(v, g) for a block of affine layers. Its `iteration` cannot be unrolled."""
     block = _Block([_Layer(module, scale, activation, inside, g) for module in modules])
     iteration = block.iteration(block.step, start, (g,))
-    return Problem(block, start, (g,), 1, iteration, block.adjoint, trusted=True, cheap=True)
+    return Problem(block, start, (g,), 1, iteration, block.adjoint, trusted=True, cost="cheap")

@@ -11,9 +11,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import full_precision, largest, uncompiled
 from ..solvers.checks import check_choice, check_shape
 from ..solvers.config import SolverConfig
-from ..solvers.modes import full_precision, largest, uncompiled
 from ..solvers.problem import Problem
 from .edges import matrix_entries, read_edges, read_values
 from .layer import Activation, layer_problem
@@ -311,4 +311,4 @@ def graph_problem(
     """Z = activation(weight(Z) + offset) as one system, whose steps are too cheap to need a history."""
     if z0 is None and config.max_iter is None and not config.indexing:  # Else steps are counted from zero.
         z0 = activation(offset.detach().clone())
-    return replace(layer_problem(weight, activation, offset, z0, 0), cheap=True)
+    return replace(layer_problem(weight, activation, offset, z0, 0), cost="cheap")

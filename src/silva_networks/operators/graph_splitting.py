@@ -8,8 +8,8 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from .._torch.modes import full_precision, largest
 from ..solvers.config import SolverConfig
-from ..solvers.modes import full_precision, largest
 from .graph import Propagation, SILVAGraph
 from .linear import Dense, LinearMap, at_least_float32, spectral_norm
 from .splitting import MonotoneOperator

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._torch.modes import largest, uncompiled
 from ..solvers.checks import check_choice, check_number, check_shape
-from ..solvers.modes import largest, uncompiled
 from .linear import at_least_float32
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import is_transformed
 from ..solvers.config import SolverConfig
-from ..solvers.modes import is_transformed
 from ..solvers.problem import Problem
 from ..solvers.result import SolverResult
 from ..solvers.solve import solve

@@ -72,4 +72,4 @@ def lagging_problem(transition: MultiscaleTransition, start: Fields, injections:
     start, injections = (tuple(map(channels_last, parts)) for parts in (start, injections))
     args = (injections,)
     iteration = partial(Iteration, lagging.refine, start, args, refines=True, tentative=True)
-    return Problem(lagging.map, start, args, 1, iteration, lagging.adjoint, trusted=True, dear=True)
+    return Problem(lagging.map, start, args, 1, iteration, lagging.adjoint, trusted=True, cost="expensive")

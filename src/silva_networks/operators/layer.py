@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..solvers import kernels
+from .._torch import kernels
 from ..solvers.checks import check_shape
 from ..solvers.problem import Problem
 from .linear import LinearMap, is_large, large_empty

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..solvers.kernels import product
-from ..solvers.modes import full_precision, is_transformed, largest
+from .._torch.kernels import product
+from .._torch.modes import full_precision, is_transformed, largest
 from ..solvers.products import MODIFIED, pullback
 
 _LARGE_BYTES = 1 << 25  # From this size the C allocator maps fresh pages for every tensor.

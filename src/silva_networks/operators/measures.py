@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from .._torch.modes import full_precision, is_transformed, uncompiled
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
-from ..solvers.modes import full_precision, is_transformed, uncompiled
 from .linear import at_least_float32
 from .stepping import any_of
 

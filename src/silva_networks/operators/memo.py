@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..solvers.modes import is_transformed
+from .._torch.modes import is_transformed
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch.modes import largest, uncompiled
 from ..solvers.checks import check_shape
-from ..solvers.modes import largest, uncompiled
 from .edges import refuse
 from .sparse import add_up
 

@@ -14,11 +14,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from .._torch.modes import full_precision, is_transformed, largest
 from ..solvers.checks import check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig
-from ..solvers.modes import full_precision, is_transformed, largest
 from ..solvers.problem import Problem
-from ..solvers.stopping import Goal
+from ..solvers.stopping import StoppingCriteria
 from .graph import Propagation, SILVAGraph
 from .layer import identity, initial_state, layer_problem
 from .linear import Dense, LinearMap, at_least_float32, probe
@@ -161,7 +161,7 @@ class LinearPropagation:
                 return replace(backward, start=self._inverse(self.graph.T, backward.start, tol, closed))
             return backward
 
-        return replace(plain, adjoint=adjoint, solved=solved)
+        return replace(plain, adjoint=adjoint, start_is_solution=solved)
 
     @torch.no_grad()
     def _improve(
@@ -201,7 +201,7 @@ class LinearPropagation:
         return largest(self._eigen[0][-1]) * self._radius**self.hops
 
     def _tolerance(self, tol: float | None) -> float:
-        goal = Goal(tol, True, None, torch.finfo(self._constant.dtype).eps)
+        goal = StoppingCriteria(tol, True, None, torch.finfo(self._constant.dtype).eps)
         return 0.9 * max(goal.tolerance, goal.floor)  # So that the one check passes.
 
     @torch.no_grad()

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch.modes import is_transformed
 from ..solvers.config import SolverConfig
 from ..solvers.krylov import cycle_length, gmres_cycle
-from ..solvers.modes import is_transformed
 from ..solvers.problem import Iteration, Problem
 from ..solvers.products import Product, pushforward, with_pullback
 from ..solvers.result import SolverResult
@@ -135,7 +135,7 @@ class NewtonMap:
         for _ in range(_ROUNDS):
             # The expected rate makes the first check follow the few steps that Newton usually needs.
             iteration = partial(Iteration, self.step, start.detach(), rate=eps**0.25)
-            result = solve(Problem(self, start, (), 1, iteration, trusted=True, cheap=False), config)
+            result = solve(Problem(self, start, (), 1, iteration, trusted=True, cost="moderate"), config)
             if not result.converged:
                 return result.z, result
             with torch.no_grad():

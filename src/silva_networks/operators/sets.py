@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._torch.modes import autocast_dtype
 from ..solvers.checks import check_counts, check_shape
-from ..solvers.modes import autocast_dtype
 from ..solvers.products import Product
 from .attention import fused_attention, merge_heads
 from .layer import is_plain

@@ -46,7 +46,7 @@ def with_rank_one_start(problem: Problem, matrix: Tensor, known: Elementwise, ce
         share = (slopes * g) @ rows / (1 - slopes @ both).clamp_min_(_LEAST_GAP)
         return replace(backward, start=torch.addcmul(g, share[..., None], columns))
 
-    return replace(problem, start=start, adjoint=adjoint, solved=True, cheap=True)
+    return replace(problem, start=start, adjoint=adjoint, start_is_solution=True, cost="cheap")
 
 
 @torch.no_grad()
@@ -95,4 +95,4 @@ def with_linear_part_inverted(problem: Problem, matrix: Tensor, known: Elementwi
         iteration = Iteration(lambda v, g, rest: transposed.affine(rest * v, g), constant, args, rate=rate)
         return replace(backward, iteration=lambda: iteration)
 
-    return replace(problem, iteration=forward, adjoint=adjoint, cheap=True)
+    return replace(problem, iteration=forward, adjoint=adjoint, cost="cheap")

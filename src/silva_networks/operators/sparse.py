@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..solvers.modes import is_transformed
+from .._torch.modes import is_transformed
 from .linear import large_empty
 from .memo import kept
 

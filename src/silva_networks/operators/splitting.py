@@ -160,7 +160,9 @@ def monotone_problem(
         return replace(backward, iteration=lambda: iteration, trusted=weight.trusted)
 
     gain = UNKNOWN_GAIN if torch.compiler.is_exporting() else operator.margin + 4 * operator.typical
-    return replace(problem, iteration=forward, adjoint=adjoint, gain=gain, cheap=weight.trusted or None)
+    return replace(
+        problem, iteration=forward, adjoint=adjoint, gain=gain, cost="cheap" if weight.trusted else None
+    )
 
 
 def _relaxed(update: Map, reflection: LinearMap | None, alpha: float) -> Map:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..solvers.freeze import Freezer
-from ..solvers.modes import is_transformed, largest
+from .._torch.modes import is_transformed, largest
+from .._torch.side_effects import Freezer
 from ..solvers.problem import Map, Problem
 from ..solvers.result import CONVERGED, DIVERGED, NON_FINITE, ConvergenceError, SolverResult
 from ..solvers.state import Layout
@@ -19,7 +19,7 @@ def freeze(problem: Problem) -> tuple[Map, bool]:
         return problem.map, False
     layout = Layout(problem.start, 1)
     freezer = Freezer(problem, layout)
-    layout.check_image(problem.start, freezer.take_image())
+    layout.check_output(problem.start, freezer.first_output())
     return freezer.wrap(problem.map), freezer.has_effects
 
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import autocast_dtype, is_transformed
 from ..solvers.config import SolverConfig
-from ..solvers.modes import autocast_dtype, is_transformed
 from .layer import is_plain
 
 Module = TypeVar("Module", bound=nn.Module)

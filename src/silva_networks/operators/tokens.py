@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._torch.modes import uncompiled, unwrapped
 from ..solvers.checks import check_counts, check_number
-from ..solvers.modes import uncompiled, unwrapped
 from .activations import Gelu
 from .attention import Heads, SILVAInjectedSelfAttention
 from .stock import is_stock, outline

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from .._torch.modes import is_transformed
+from .._torch.side_effects import Freezer, RandomState
 from ..solvers.config import SolverConfig
-from ..solvers.freeze import Freezer, RandomState
-from ..solvers.modes import is_transformed
 from ..solvers.problem import Problem
 from ..solvers.result import SolverResult
 from ..solvers.solve import solve
 from ..solvers.state import Layout
-from ..solvers.stopping import Goal
+from ..solvers.stopping import StoppingCriteria
 from .linear import at_least_float32
 from .stepping import couples_rows
 from .stock import is_plain_arithmetic, leaves_steps_free
@@ -47,12 +47,12 @@ def solve_recurrence(
         config = replace(config, backward_solver="gmres")
     if states is not None:
         with torch.no_grad():  # One sweep confirms the states, whose own gradient is the implicit one.
-            result = solve(Problem(sweep, states, batch_dims=1, cheap=False), config)
+            result = solve(Problem(sweep, states, batch_dims=1, cost="moderate"), config)
         if result.iterations == 0:
             result.z = states
             return result, (1,) * count + tuple(sweep.evaluated)
         start = result.z.transpose(0, 1)
-    result = solve(Problem(sweep, start.transpose(0, 1), batch_dims=1, cheap=False), config)
+    result = solve(Problem(sweep, start.transpose(0, 1), batch_dims=1, cost="moderate"), config)
     return result, tuple(sweep.evaluated)
 
 
@@ -70,7 +70,7 @@ def _substitute(steps: Steps, initial: Tensor, count: int) -> Tensor | None:
     if first.interferes or any(map(couples_rows, first.modules)):
         first.undo()
         return None
-    states = [first.take_image()]
+    states = [first.first_output()]
     for step in range(1, count):
         states.append(steps(step, states[-1]))
     return torch.cat(states).to(initial.dtype).transpose(0, 1)
@@ -104,7 +104,7 @@ class Sweep:
         self._drop = config.backward_mode != "reversible"
         self._gains = at_least_float32(slopes).cumprod(0)
         self._relative = config.stop_mode == "relative"
-        goal = Goal(config.tol, self._relative, None, torch.finfo(initial.dtype).eps)
+        goal = StoppingCriteria(config.tol, self._relative, None, torch.finfo(initial.dtype).eps)
         self._limit = _SETTLED * goal.tolerance
         self._last: tuple[Tensor, Tensor] | None = None
         self.evaluated: list[int] = []

@@ -16,9 +16,9 @@ from torch.utils import _pytree as pytree
 
 from .config import SolverConfig
 from .problem import Iteration, Problem
-from .result import SolverResult, shows_tensors
+from .result import SolverResult, register_as_pytree
 from .state import Layout
-from .stopping import PROGRESS, Goal
+from .stopping import PROGRESS, StoppingCriteria
 
 _PATIENCE = 60
 _HISTORY, _RESTART = 8, 24
@@ -27,7 +27,7 @@ _TINY = 1e-30
 _Move = Callable[..., tuple[Tensor, ...]]  # From the step, x, its image and a memory, to x and the memory.
 
 
-@shows_tensors
+@register_as_pytree
 class ExportedResult(SolverResult):
     def __init__(self, z: Any) -> None:
         self.z, self.states, self._backward = z, [], []
@@ -36,7 +36,9 @@ class ExportedResult(SolverResult):
         raise AttributeError(f"An exported solve gives only its solution, z; it has no {name}.")
 
 
-def solve_in_graph(problem: Problem, layout: Layout, config: SolverConfig, goal: Goal) -> SolverResult:
+def solve_in_graph(
+    problem: Problem, layout: Layout, config: SolverConfig, goal: StoppingCriteria
+) -> SolverResult:
     if config.indexing or config.backward_mode == "reversible":
         raise NotImplementedError("A solve with indexing or reversible steps cannot be exported.")
     driver = problem.iteration() if problem.iteration else Iteration(problem.map, problem.start, problem.args)
@@ -47,7 +49,7 @@ def solve_in_graph(problem: Problem, layout: Layout, config: SolverConfig, goal:
         _on_copy(layout.on_rows(problem.map, args)),
         _on_copy(layout.on_rows(driver.step, step_args)),
     )
-    leave = layout.on_rows(driver.leave, step_args) if driver.leave else torch.clone
+    leave = layout.on_rows(driver.to_state, step_args) if driver.to_state else torch.clone
     first = layout.pack(problem.start)
     scale = torch.maximum(_norm(first), _norm(function(first)))
     tol, budget = goal.tolerance, goal.budget or 1 << 30
@@ -96,7 +98,7 @@ def solve_in_graph(problem: Problem, layout: Layout, config: SolverConfig, goal:
         taken, _, best, least, _, peak, *_ = torch.while_loop(going, advance, fresh)
         return taken, peak, best, least
 
-    def at_noise(goal: Goal) -> float:
+    def at_noise(goal: StoppingCriteria) -> float:
         return max(1.0, goal.noise / max(tol if goal.relative else 0.0, goal.floor))
 
     def plain(_: Tensor, x: Tensor, fx: Tensor) -> tuple[Tensor]:

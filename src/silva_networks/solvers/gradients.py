@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._torch.modes import full_precision
+from .._torch.saving import Activations, is_saving_hooked
 from .exits import Exits
 from .inverse import Inverse
 from .linearised import Linearised, OrderLimit
-from .modes import full_precision
 from .products import Chain, Evaluation, Product
-from .saving import Activations, is_saving_hooked
 
 
 def attach_phantom(function: Product, z: Tensor, steps: int, tau: float) -> Tensor:

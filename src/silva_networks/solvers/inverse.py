@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch.modes import full_precision
 from .config import SolverConfig
 from .loop import iterate
 from .methods import Broyden
-from .modes import full_precision
 from .problem import Problem
 from .products import Chain, Product
 from .recorder import SolveRecorder
 from .result import SolveRecord, SolverResult, report_failure
 from .state import Layout, State
-from .stopping import Goal
+from .stopping import StoppingCriteria
 from .system import System
 
 _FAINT = 1e-8
@@ -32,7 +32,7 @@ class Inverse:
 
     config: SolverConfig
     layout: Layout
-    goal: Goal
+    goal: StoppingCriteria
     adjoint: Callable[[Problem, State], Problem] | None
     traits: dict[str, Any]  # Those of the forward problem that the backward one shares.
     broyden: Broyden | None

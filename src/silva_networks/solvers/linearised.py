@@ -12,8 +12,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import Function
 
+from .._torch.modes import is_batched
 from .inverse import Inverse
-from .modes import is_batched
 from .products import Chain, Product, pullback
 
 

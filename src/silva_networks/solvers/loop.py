@@ -11,7 +11,7 @@ from torch import Tensor
 from .config import SolverConfig
 from .methods import Method, Picard
 from .result import NON_FINITE, SINGULAR, STALLED, SolveRecord
-from .stopping import Goal, Mask, Monitor, residual_norms
+from .stopping import Mask, Monitor, StoppingCriteria, residual_norms
 from .strategy import Strategy
 from .system import System
 
@@ -29,7 +29,7 @@ def iterate(
     system: System,
     solver: str,
     config: SolverConfig,
-    goal: Goal,
+    goal: StoppingCriteria,
     image: Tensor | None = None,
     keep_at: tuple[int, ...] = (),
 ) -> Outcome:
@@ -45,7 +45,7 @@ def iterate(
     x = best = system.repeat(x, step)
     # A check that does not use the next step may be the last, so that step waits until after it.
     deferred = step > 0 and system.measures_apart
-    if deferred or (system.problem.solved and image is None):
+    if deferred or (system.problem.start_is_solution and image is None):
         system.expect_end(0 if deferred else 1)
     fx = x if deferred else system.step(x) if image is None else image
     norms = residual_norms(*system.measure(x, fx))
@@ -118,7 +118,9 @@ def iterate(
 
 
 @np.errstate(all="ignore")
-def judge(z: Tensor, image: Tensor, goal: Goal, solver: str, steps: int, evaluations: int) -> SolveRecord:
+def judge(
+    z: Tensor, image: Tensor, goal: StoppingCriteria, solver: str, steps: int, evaluations: int
+) -> SolveRecord:
     """The record of a fixed number of steps, which ended at `z`."""
     norms = residual_norms(z, image) if z.numel() else np.zeros((2, 1))
     monitor = Monitor(norms, goal)

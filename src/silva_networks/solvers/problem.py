@@ -28,7 +28,7 @@ class Iteration:
     step: Map
     start: State
     args: tuple[Any, ...] = ()
-    leave: Map | None = None
+    to_state: Map | None = None
     rate: float | None = None
     approximate: bool = False
     refines: bool = False
@@ -74,11 +74,19 @@ class Problem:
     adjoint: Callable[[Problem, State], Problem] | None = None
     linear: Map | None = None
     trusted: bool = False
-    cheap: bool | None = None
+    cost: Any = None
     gain: float = 1.0
-    solved: bool = False
-    dear: bool = False
+    start_is_solution: bool = False
     reroutes: bool = False
+    sample_index: Any = None
+
+    @property
+    def cheap(self) -> bool | None:
+        return self.cost and self.cost == "cheap"
+
+    @property
+    def dear(self) -> bool:
+        return self.cost == "expensive"
 
     @property
     def needs_autograd_products(self) -> bool:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from . import kernels
-from .modes import is_transformed
-from .saving import unhooked
+from .._torch import kernels
+from .._torch.modes import is_transformed
+from .._torch.saving import unhooked
 
 Product = Callable[[Tensor], Tensor]
 MODIFIED = "A weight was modified by an inplace operation between the forward and backward passes."

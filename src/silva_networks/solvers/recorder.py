@@ -15,7 +15,7 @@ import numpy as np
 from .config import SolverConfig
 from .problem import Problem
 from .result import STATUSES, SolveRecord, SolverResult
-from .stopping import Goal
+from .stopping import StoppingCriteria
 
 _ACTIVE: ContextVar[tuple[SolveRecorder, ...]] = ContextVar("recorders", default=())
 _HISTOGRAM_BITS = 6
@@ -149,7 +149,9 @@ class SolveRecorder:
         """The options that a solve which is about to start will use."""
         return config
 
-    def _note_forward(self, problem: Problem, config: SolverConfig, result: SolverResult, goal: Goal) -> None:
+    def _note_forward(
+        self, problem: Problem, config: SolverConfig, result: SolverResult, goal: StoppingCriteria
+    ) -> None:
         """A forward solve has ended, perhaps in failure. `problem.map` is the frozen map."""
         self.forward.add(result)
 

@@ -30,7 +30,7 @@ _REMEDIES = {
 Result = TypeVar("Result", bound=type)
 
 
-def shows_tensors(kind: Result) -> Result:
+def register_as_pytree(kind: Result) -> Result:
     """Lets `vmap`, export, DDP and FSDP find the tensors in a result. They do not look in dataclasses."""
 
     def flatten(result: object) -> tuple[list[Any], Any]:
@@ -98,7 +98,7 @@ class SolveRecord:
         return torch.from_numpy(self._residuals)
 
 
-@shows_tensors
+@register_as_pytree
 @dataclass(eq=False)
 class SolverResult(SolveRecord):
     """A solve's record with its solution `z`, and the `states` that `indexing` asked for."""

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._torch.modes import full_precision, is_batched
+from .._torch.saving import unhooked
 from .exits import Exits
-from .modes import full_precision, is_batched
 from .products import Evaluation, Product
-from .saving import unhooked
 
 
 def iterate_reversibly(

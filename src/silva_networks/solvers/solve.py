@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._torch.modes import autocast_dtype, full_precision, is_transformed, uncompiled
+from .._torch.saving import is_saving_hooked, unhooked
+from .._torch.side_effects import Freezer
 from .config import SolverConfig, resolve_config
 from .exporting import solve_in_graph
-from .freeze import Freezer
 from .gradients import attach_implicit, attach_on_demand, attach_phantom, damped_steps
 from .inverse import Inverse
 from .loop import Outcome, iterate, judge
 from .methods import Broyden
-from .modes import autocast_dtype, full_precision, is_transformed, uncompiled
 from .problem import Map, Problem
 from .products import Evaluation, Product
 from .recorder import active_recorders
 from .result import SolveRecord, SolverResult, report_failure
 from .reversible import iterate_reversibly
-from .saving import is_saving_hooked, unhooked
 from .state import Layout, State
-from .stopping import Goal
+from .stopping import StoppingCriteria
 from .system import System
 from .transforms import Transforms
 
@@ -92,7 +92,7 @@ class _Task(NamedTuple):
     problem: Problem
     layout: Layout
     config: SolverConfig
-    goal: Goal
+    goal: StoppingCriteria
     freezer: Freezer | None
 
     @property
@@ -103,9 +103,11 @@ class _Task(NamedTuple):
 _Solved = tuple[SolverResult, Tensor, list[Tensor]]  # With the solution and the kept states, packed.
 
 
-def _goal(problem: Problem, layout: Layout, config: SolverConfig, autocast: torch.dtype | None) -> Goal:
+def _goal(
+    problem: Problem, layout: Layout, config: SolverConfig, autocast: torch.dtype | None
+) -> StoppingCriteria:
     eps = torch.finfo(autocast).eps if autocast and layout.eps > 1e-10 else layout.eps
-    return Goal(config.tol, config.stop_mode == "relative", config.max_iter, eps, problem.gain)
+    return StoppingCriteria(config.tol, config.stop_mode == "relative", config.max_iter, eps, problem.gain)
 
 
 def _under_autocast(function: Map, layout: Layout, dtype: torch.dtype) -> Map:
@@ -130,7 +132,7 @@ def _inspect(
 
     with _unhooked(config):
         freezer = Freezer(problem, layout)
-    layout.check_image(problem.start, freezer.image)
+    layout.check_output(problem.start, freezer.image)
     # The state takes on the map's precision where that is the higher one.
     pairs = list(zip(layout.parts(problem.start), layout.parts(freezer.image), strict=True))
     if any(part.dtype != image.dtype for part, image in pairs):
@@ -155,7 +157,7 @@ def _solve_directly(task: _Task) -> _Solved:
     with torch.set_grad_enabled(unrolled), _unhooked(config):
         system = System(problem, layout, problem.iteration() if problem.iteration else None, can_shrink)
         system.records_end, system.tracks_end = records_end, tracks
-        image = layout.pack(freezer.take_image()) if freezer else None
+        image = layout.pack(freezer.first_output()) if freezer else None
         system.evaluations += freezer is not None
         outcome = _iterate(task, system, None if problem.iteration else image)
     result, z, states = _report(task, outcome.record, layout.unpack(outcome.z)), outcome.z, outcome.states
@@ -194,7 +196,7 @@ def _solve_transformed(task: _Task) -> _Solved:
         )
     assert freezer is not None
     start = layout.pack(problem.start)
-    transforms = Transforms(layout, layout.pack(freezer.take_image()) + start)
+    transforms = Transforms(layout, layout.pack(freezer.first_output()) + start)
     rows = transforms.lower_problem(replace(problem, iteration=None) if unrolled else problem)
     with transforms.beneath():
         lower = task._replace(problem=rows, layout=Layout(rows.start, 1))
@@ -244,9 +246,11 @@ def _inverse(task: _Task, outcome: Outcome, result: SolverResult) -> Inverse:
     return Inverse(
         config,
         layout,
-        Goal(tol, config.backward_stop_mode == "relative", config.backward_max_iter, goal.eps, goal.gain),
+        StoppingCriteria(
+            tol, config.backward_stop_mode == "relative", config.backward_max_iter, goal.eps, goal.gain
+        ),
         problem.adjoint,
-        {"cheap": problem.cheap, "dear": problem.dear, "trusted": problem.trusted},
+        {"cost": problem.cost, "trusted": problem.trusted},
         outcome.method if shine and isinstance(outcome.method, Broyden) else None,
         active_recorders(),
         result._backward,

@@ -61,7 +61,7 @@ class Layout:
             return tuple(parts)
         return parts[0] if self._tree is None else pytree.tree_unflatten(parts, self._tree)
 
-    def check_image(self, state: State, image: State) -> None:
+    def check_output(self, state: State, image: State) -> None:
         """The map must return what it was given: the same structure and shapes."""
         try:
             shapes = [getattr(part, "shape", None) for part in self.parts(image)]

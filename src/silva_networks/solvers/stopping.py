@@ -22,7 +22,7 @@ _STEPS_AT_FLOOR = 10
 
 
 @dataclass(frozen=True)
-class Goal:
+class StoppingCriteria:
     """When a solve is over. `eps` is the precision at which the map computes."""
 
     tol: float | None
@@ -78,7 +78,7 @@ class Monitor:
         remaining: Steps that the slowest sample needs at its present rate.
     """
 
-    def __init__(self, norms: Floats, goal: Goal) -> None:
+    def __init__(self, norms: Floats, goal: StoppingCriteria) -> None:
         count = norms.shape[1]
         self.goal = goal
         self._tol = goal.tolerance

@@ -61,7 +61,12 @@ class Strategy:
         """Plain steps to take before the first check: about as many as are needed, where their rate is
         known beforehand, and otherwise a few if the check would cost an evaluation of its own."""
         rate = self._system.rate
-        if not rate and self.is_plain and self._system.measures_apart and not self._system.problem.solved:
+        if (
+            not rate
+            and self.is_plain
+            and self._system.measures_apart
+            and not self._system.problem.start_is_solution
+        ):
             self._since = self._head_start = int(min(_FIRST_CHECK - 1, limit))
         elif rate and self.is_plain:
             steps = math.log(min(self._tol, 0.5)) / math.log(min(rate, 0.99))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .kernels import rerouted
+from .._torch.kernels import rerouted
 from .problem import Iteration, Map, Problem
 from .products import Evaluation
 from .state import Layout
@@ -84,10 +84,13 @@ class System:
 
     def state(self, x: Tensor) -> Tensor:
         """The problem's state that the iterate `x` stands for."""
-        if self._iteration is None or self._iteration.leave is None:
+        if self._iteration is None or self._iteration.to_state is None:
             return x
         if self._left is None or self._left[0] is not x:
-            self._left = x, self.layout.pack(self._iteration.leave(self.layout.unpack(x), *self._step_args))
+            self._left = (
+                x,
+                self.layout.pack(self._iteration.to_state(self.layout.unpack(x), *self._step_args)),
+            )
         return self._left[1]
 
     def measure(self, x: Tensor, fx: Tensor) -> tuple[Tensor, Tensor]:

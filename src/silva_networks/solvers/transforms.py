@@ -18,9 +18,9 @@ from torch._C import _functorch
 from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 
+from .._torch.modes import unwrapped
 from .inverse import Inverse
 from .linearised import Linearised, OrderLimit, multiply_by_inverse, refuse_order
-from .modes import unwrapped
 from .problem import Map, Problem
 from .products import Product
 from .state import Layout, State
@@ -89,9 +89,9 @@ class Transforms:
             iteration = None
             if problem.iteration:
                 given = problem.iteration().on_its_own(problem)
-                leave = given.leave and lowered(given.leave, given.args)
+                leave = given.to_state and lowered(given.to_state, given.args)
                 step = lowered(given.step, given.args)
-                iteration = replace(given, step=step, start=start(given.start), args=(), leave=leave)
+                iteration = replace(given, step=step, start=start(given.start), args=(), to_state=leave)
             return replace(
                 problem,
                 map=lowered(problem.map, problem.args),

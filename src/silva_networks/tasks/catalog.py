@@ -9,10 +9,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from .own.options import DataOptions
+from .user.options import DataOptions
 
 if TYPE_CHECKING:
-    from .experiment import Experiment
+    from .run.experiment import Experiment
 
 
 class TaskError(Exception):
@@ -76,26 +76,31 @@ _NODE_FAMILIES = "eignn mgnni ignn mignn"
 TASKS = {
     task.name: task
     for task in (
-        Task("table", "one column of your table", _all("own.table:table", "mondeq nemon"), "a table's file"),
+        Task("table", "one column of your table", _all("user.table:table", "mondeq nemon"), "a table's file"),
         Task(
             "nodes",
             "one column of your graph's nodes",
-            _all("own.nodes:nodes", _NODE_FAMILIES),
+            _all("user.nodes:nodes", _NODE_FAMILIES),
             "a node table",
         ),
         Task(
-            "fields", "your fields on a grid", _all("own.fields:fields", "fno_deq"), "a .npz, .pt or .h5 file"
+            "fields",
+            "your fields on a grid",
+            _all("user.fields:fields", "fno_deq"),
+            "a .npz, .pt or .h5 file",
         ),
         Task(
-            "digits", "8 × 8 digits, from scikit-learn", _all("images:digits", "mondeq silva_layer homoode")
+            "digits",
+            "8 × 8 digits, from scikit-learn",
+            _all("builtin.images:digits", "mondeq silva_layer homoode"),
         ),
         Task(
             "mnist",
             "MNIST digits",
             {
-                **_all("images:mnist", "mondeq silva_layer"),
-                **_all("images_structured:mnist", "pcdeq nemon mondeq_conv"),
-                **_all("images_multiscale:mnist", "mdeq_vision"),
+                **_all("builtin.images:mnist", "mondeq silva_layer"),
+                **_all("builtin.images_structured:mnist", "pcdeq nemon mondeq_conv"),
+                **_all("builtin.images_multiscale:mnist", "mdeq_vision"),
             },
             *_MNIST,
         ),
@@ -103,18 +108,18 @@ TASKS = {
             Task(
                 name.lower(),
                 f"node classes in {name.capitalize()}",
-                _all("nodes:classify", _NODE_FAMILIES),
+                _all("builtin.nodes:classify", _NODE_FAMILIES),
                 _GRAPH_ROOT,
                 (f"{name}/**/raw/*",),
             )
             for name in ("Cora", "CiteSeer", "texas", "wisconsin", "cornell", "chameleon")
         ),
-        Task("chains", "a class carried along generated paths", _all("chains:chains", "eignn")),
+        Task("chains", "a class carried along generated paths", _all("builtin.chains:chains", "eignn")),
         *(
             Task(
                 name,
                 f"graph classes in {name.upper()}, ten folds",
-                _all("molecules:classify", "eignn mgnni ignn"),
+                _all("builtin.molecules:classify", "eignn mgnni ignn"),
                 _GRAPH_ROOT,
                 (f"{name.upper()}/raw/*",),
             )
@@ -123,37 +128,39 @@ TASKS = {
         Task(
             "air-quality",
             "PM2.5 at hidden stations in Beijing",
-            _all("air_quality:air_quality", "pgcn_deq"),
+            _all("builtin.air_quality:air_quality", "pgcn_deq"),
             "a folder that holds beijing_air",
             ("beijing_air/*.csv", "stations.csv", "PRSA_Data_*.csv"),
         ),
         Task(
             "darcy",
             "Darcy flow at 16² and 32²",
-            _all("darcy:darcy", "fno_deq"),
+            _all("builtin.darcy:darcy", "fno_deq"),
             "a folder that holds darcy",
             ("darcy/darcy_*.pt",),
         ),
         Task(
             "text",
             "the next character",
-            _all("text:text", "sequence_deq"),
+            _all("builtin.text:text", "sequence_deq"),
             "a text file; by default Python's own help topics",
             data_optional=True,
         ),
-        Task("distill", "a diffusion teacher's noise-to-image map", _all("distill:distill", "get")),
-        Task("deblur", "photographs blurred and photon-limited", _all("deblur:deblur", "deq_md")),
+        Task("distill", "a diffusion teacher's noise-to-image map", _all("builtin.distill:distill", "get")),
+        Task("deblur", "photographs blurred and photon-limited", _all("builtin.deblur:deblur", "deq_md")),
         Task(
             "point-clouds",
             "MNIST digits as sets",
-            _all("point_clouds:point_clouds", "ddeq"),
+            _all("builtin.point_clouds:point_clouds", "ddeq"),
             *_MNIST,
         ),
-        Task("van-der-pol", "an oscillator, from its equation", _all("oscillator:oscillator", "pideq")),
+        Task(
+            "van-der-pol", "an oscillator, from its equation", _all("builtin.oscillator:oscillator", "pideq")
+        ),
         Task(
             "power-network",
             "a stiff DAE's steps, from its equations",
-            _all("power_network:power_network", "dae_pinn"),
+            _all("builtin.power_network:power_network", "dae_pinn"),
         ),
     )
 }

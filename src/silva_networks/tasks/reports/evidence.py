@@ -11,7 +11,7 @@ import torch
 
 from ...diagnostics import Diagnosis
 from ...diagnostics.watch import watch
-from ..experiment import Batches, Experiment
+from ..run.experiment import Batches, Experiment
 from .pictures import Confusion, Picture
 from .results import Record
 from .run import learning_charts, run_page, solver_charts

@@ -1,0 +1,164 @@
+"""Matrix products and tanh for the steps of a solve, where PyTorch's usual kernels are slow.
+
+PyTorch takes both from Intel's MKL. On an AMD processor with AVX-512, oneDNN, which PyTorch also
+carries, and NumPy are quicker, and as accurate.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from ..solvers.problem import Map
+from .modes import is_batched, is_transformed
+
+ENABLED = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.cpu.get_capabilities().get("sse4a", False)  # Only AMD's processors have it.
+)
+# For each thread. A smaller product does not repay oneDNN's call, and its compiling for each new shape.
+_LEAST_PRODUCT = 1 << 21
+_LEAST_WIDTH = 16
+_LONGEST_SUM = 16  # Times the width. MKL is quicker at a long sum into a small matrix.
+_LEAST_STATE = 1 << 12
+_MOST_THREADS = 8  # NumPy's tanh has one thread, which is worth about this many of PyTorch's.
+_CALLS_A_GAIN = 16  # Passing on this many calls costs about what the least rerouted one saves.
+_REROUTED = {F.linear, torch.matmul, Tensor.matmul, torch.tanh, Tensor.tanh}
+
+
+def _may_gain(values: Tensor) -> bool:
+    """Whether `values` are many, and nothing traces, transforms or casts what runs now."""
+    if not ENABLED or torch.compiler.is_compiling() or torch._C._is_tracing():
+        return False
+    return values.numel() >= _LEAST_STATE and not (
+        is_transformed() or torch.is_autocast_enabled("cpu") or torch._C._len_torch_dispatch_stack()
+    )
+
+
+def _is_plain(values: Any) -> bool:
+    return (
+        type(values) in (Tensor, nn.Parameter)
+        and values.dtype is torch.float32
+        and values.is_cpu
+        and values.layout is torch.strided
+        and not (values.is_nested or is_batched(values))
+    )
+
+
+def _suits_onednn(z: Tensor, right: Tensor, offset: Any) -> bool:
+    """Anything unusual is left to PyTorch, which also words the errors."""
+    return (
+        right.ndim == 2 <= z.ndim
+        and z.numel() * right.shape[1] >= _LEAST_PRODUCT * torch.get_num_threads()
+        and _is_plain(z)
+        and _is_plain(right)
+        and z.shape[-1] == len(right)
+        and min(right.shape) >= _LEAST_WIDTH
+        and len(right) <= _LONGEST_SUM * right.shape[1]
+        and (right.is_contiguous() or right.T.is_contiguous())
+        and (offset is None or (_is_plain(offset) and _fits(offset, (*z.shape[:-1], right.shape[1]))))
+        and torch._C._get_mkldnn_enabled()
+    )
+
+
+def _fits(offset: Tensor, shape: tuple[int, ...]) -> bool:
+    return offset.shape in (shape, shape[-1:])
+
+
+def _onednn(z: Tensor, right: Tensor, offset: Tensor | None) -> Tensor:
+    bias = offset.contiguous() if offset is not None and offset.ndim == 1 else None
+    result = torch.ops.mkldnn._linear_pointwise.default(z, right.T, bias, "none", [], "")
+    return result if offset is None or bias is not None else result.add_(offset)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, right: Tensor, offset: Tensor | None) -> Tensor:
+        ctx.save_for_backward(z)
+        return _onednn(z, right, offset)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (z,), (_, for_right, for_offset) = ctx.saved_tensors, ctx.needs_input_grad
+        right_grad = product(z.T, grad) if for_right else None
+        return None, right_grad, grad if for_offset else None
+
+
+def product(z: Tensor, right: Tensor, offset: Tensor | None = None) -> Tensor:
+    """z @ right + offset. One that is differentiated in `z` stays PyTorch's own, which `Chain` can read."""
+    if _may_gain(z) and _suits_onednn(z, right, offset):
+        if not torch.is_grad_enabled():
+            return _onednn(z, right, offset)
+        if z.ndim == 2 and not z.requires_grad:
+            return _Product.apply(z, right, offset)
+    if offset is None:
+        return z @ right
+    return torch.addmm(offset, z, right) if z.ndim == 2 else z @ right + offset
+
+
+def _suits_numpy(values: Tensor) -> bool:
+    return _is_plain(values) and values.is_contiguous() and torch.get_num_threads() <= _MOST_THREADS
+
+
+def _numpy_tanh(values: Tensor, out: Tensor) -> Tensor:
+    np.tanh(values.numpy(force=True), out=out.numpy(force=True))
+    return out
+
+
+def tanh(values: Tensor, in_place: bool = False) -> Tensor:
+    if torch.is_grad_enabled() or not (_may_gain(values) and _suits_numpy(values)):
+        return values.tanh_() if in_place else values.tanh()
+    return _numpy_tanh(values, values if in_place else torch.empty_like(values))
+
+
+def tanh_(values: Tensor) -> Tensor:
+    return tanh(values, in_place=True)
+
+
+def _quicker(function: Any, args: tuple[Any, ...]) -> Tensor | None:
+    """The result of a call to PyTorch, if it is one that is quicker here."""
+    if torch.is_grad_enabled() or not (args and _is_plain(args[0]) and _may_gain(args[0])):
+        return None
+    if function in (torch.tanh, Tensor.tanh):
+        suits = len(args) == 1 and _suits_numpy(args[0])
+        return _numpy_tanh(args[0], torch.empty_like(args[0])) if suits else None
+    if len(args) < 2 or not _is_plain(args[1]) or args[1].ndim != 2:
+        return None
+    operands = args[0], args[1].T if function is F.linear else args[1], args[2] if args[2:] else None
+    return _onednn(*operands) if _suits_onednn(*operands) else None
+
+
+class _Rerouting(TorchFunctionMode):
+    """Gives these kernels to a map that calls PyTorch's, for as long as that repays watching it."""
+
+    def __init__(self, function: Map) -> None:
+        super().__init__()
+        self._function, self._credit = function, 0
+
+    def __call__(self, *args: Any) -> Any:
+        if self._credit < 0:
+            return self._function(*args)
+        self._credit -= 1
+        with self:
+            return self._function(*args)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **keywords or {})
+        self._credit -= 1
+        if function in _REROUTED and not keywords and (result := _quicker(function, args)) is not None:
+            self._credit += _CALLS_A_GAIN * max(1, result.numel() >> 15)
+            return result
+        return function(*args, **keywords or {})
+
+
+def rerouted(function: Map, state: Tensor) -> Map:
+    """`function` with these kernels for PyTorch's, if its `state` is large enough to gain by them."""
+    worthwhile = _may_gain(state) and _is_plain(state) and not torch.is_grad_enabled()
+    return _Rerouting(function) if worthwhile else function

@@ -1,0 +1,1 @@
+"""The built-in tasks, on public or generated data."""

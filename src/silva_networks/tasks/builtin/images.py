@@ -1,0 +1,161 @@
+"""Digit classification: scikit-learn's small set, and MNIST."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..catalog import Request
+from ..run.baselines import fit_instead
+from ..run.constructor import build_family
+from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
+from .idx import read_mnist
+
+
+class _Velocity(nn.Module):
+    """HomoODE's field, with linear layers for its convolutions."""
+
+    def __init__(self, pixels: int, width: int) -> None:
+        super().__init__()
+        self.source = nn.Linear(pixels, width)
+        self.inner, self.outer = nn.Linear(width, width), nn.Linear(width, width)
+
+    def forward(self, state: Tensor, condition: Tensor) -> Tensor:
+        return F.layer_norm(self.outer(F.gelu(self.inner(state) + self.source(condition))), state.shape[-1:])
+
+
+class _Contraction(nn.Module):
+    """Well under norm 1, since `spectral_norm`'s estimate lags behind the updates."""
+
+    def __init__(self, linear: nn.Module) -> None:
+        super().__init__()
+        self.linear = nn.utils.parametrizations.spectral_norm(linear)
+
+    def forward(self, state: Tensor) -> Tensor:
+        return 0.6 * self.linear(state)
+
+
+def _learned_path(request: Request, pixels: int, width: int) -> dict[str, Any]:
+    """The path is integrated and not solved: in fixed steps, or else to `tol`."""
+    unused = {"path", *request.solver} - (set() if request.model.get("steps") else {"tol"})
+    return {"path": "learned", "transition": _Velocity(pixels, width), "fixed": unused}
+
+
+def _classifier(request: Request, pixels: int) -> tuple[nn.Module, dict[str, Any]]:
+    width = request.model.get("hidden_dim", request.model.get("state_dim", 128))
+    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    if request.family == "silva_layer":
+        layer, constructor = build_family(request, in_dim=pixels, hidden_dim=width)
+        layer.self_term = _Contraction(layer.get_submodule("self_term"))
+        layers |= {"equilibrium": layer, "readout": nn.Linear(width, 10)}
+    else:
+        sizes = {"in_dim": pixels, "state_dim": width, "out_dim": 10}
+        options = _learned_path(request, pixels, width) if request.family == "homoode" else {}
+        layers["equilibrium"], constructor = build_family(request, **sizes, **options)
+    return nn.Sequential(layers), constructor
+
+
+def linear_baseline(experiment: Experiment, pixels: int, recipe: Recipe, **batches: Batches) -> Metrics:
+    """Logistic regression on the pixels, seeded so that every family stands beside the same figure."""
+    torch.manual_seed(0)
+    linear = nn.Sequential(nn.Flatten(), nn.Linear(pixels, 10))
+    metrics = fit_instead(experiment, linear, objective=Objective(), recipe=recipe, **batches)
+    return {"linear_test_accuracy": metrics["test_accuracy"]}
+
+
+def digits(request: Request) -> Iterator[Experiment]:
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+
+    pixels, targets = load_digits(return_X_y=True)
+    images, labels = torch.tensor(pixels).float().view(-1, 1, 8, 8) / 16, torch.tensor(targets)
+    rest, test = train_test_split(range(len(targets)), test_size=0.2, stratify=targets, random_state=0)
+    train, validation = train_test_split(rest, test_size=0.15, stratify=targets[rest], random_state=0)
+    experiment = Experiment(
+        *_classifier(request, 64),
+        Objective(label_smoothing=0.1),
+        Recipe(epochs=25, learning_rate=1e-2, weight_decay=0.05),
+        Batches(images[train], labels[train], size=64, shuffle=True),
+        [(images[validation], labels[validation])],
+        [(images[test], labels[test])],
+        {
+            "source": "sklearn.datasets.load_digits",
+            "split": {
+                "train": len(train),
+                "validation": len(validation),
+                "test": len(test),
+                "rule": "stratified, seed 0",
+            },
+            "preprocessing": {"shape": [1, 8, 8], "divide_by": 16},
+        },
+        lambda _: linear_baseline(experiment, 64, Recipe(epochs=15, learning_rate=0.1)),
+    )
+    yield experiment
+
+
+def mnist(request: Request) -> Iterator[Experiment]:
+    recipe = Recipe(epochs=8, learning_rate=5e-3, weight_decay=0.05)
+    yield mnist_experiment(request, *_classifier(request, 784), recipe, batch_size=256)
+
+
+def mnist_experiment(
+    request: Request, model: nn.Module, constructor: dict[str, Any], recipe: Recipe, batch_size: int
+) -> Experiment:
+    """For a model of images shaped (batch, 1, 28, 28), with values from 0 to 1."""
+    assert request.data is not None
+    (images, labels), test = read_mnist(request.data, "train"), read_mnist(request.data, "t10k")
+    cut = len(images) - len(images) // 12
+    experiment = Experiment(
+        model,
+        constructor,
+        Objective(label_smoothing=0.1),
+        recipe,
+        Batches(
+            images[:cut],
+            labels[:cut],
+            size=batch_size,
+            shuffle=True,
+            transform=lambda x, y: _scaled(_shifted(x), y),
+        ),
+        Batches(images[cut:], labels[cut:], size=2 * batch_size, transform=_scaled),
+        Batches(*test, size=2 * batch_size, transform=_scaled),
+        {
+            "source": request.data.absolute(),
+            "split": {
+                "train": cut,
+                "validation": len(images) - cut,
+                "test": len(test[0]),
+                "rule": "the last twelfth of the training file validates",
+            },
+            "preprocessing": {"shape": [1, 28, 28], "divide_by": 255, "training_shift_pixels": 1},
+        },
+        lambda _: mnist_baseline(
+            experiment, (images[:cut], labels[:cut]), (images[cut:], labels[cut:]), test
+        ),
+    )
+    return experiment
+
+
+def mnist_baseline(experiment: Experiment, *splits: tuple[Tensor, Tensor]) -> Metrics:
+    """From the images and labels that train, validate and test. Shifts would only hurt a linear model."""
+    batches = {
+        name: Batches(*split, size=256, shuffle=True, transform=_scaled)
+        for name, split in zip(("train", "validation", "test"), splits, strict=True)
+    }
+    return linear_baseline(experiment, 784, Recipe(epochs=4, learning_rate=0.02), **batches)
+
+
+def _scaled(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return images[:, None] / 255, labels
+
+
+def _shifted(images: Tensor) -> Tensor:
+    """Each image moved by up to a pixel along each axis."""
+    count, height, width = images.shape
+    windows = F.pad(images, (1, 1, 1, 1)).unfold(1, height, 1).unfold(2, width, 1)
+    return windows[torch.arange(count), torch.randint(3, (count,)), torch.randint(3, (count,))]

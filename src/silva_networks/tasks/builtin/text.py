@@ -1,0 +1,167 @@
+"""The next character of any text, beside explicit transformers of the same size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...operators.causal import CausalBlock
+from ...solvers.config import SolverConfig
+from ...solvers.losses import jacobian_regularization
+from ..catalog import Request, TaskError
+from ..reports.pictures import Excerpt
+from ..run.baselines import fit_instead
+from ..run.constructor import build_family
+from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
+
+_DIM, _HEADS, _CONTEXT, _BATCH = 64, 4, 64, 16
+_EXPLICIT_SHAPES = ((1, 1.0), (2, 0.75), (4, 0.5))  # Layers, and width as a share of the equilibrium's.
+_PENALISED_WINDOWS = 2  # Of each batch. The penalty costs as much as several solver steps.
+_SHORTEST = 100
+
+
+def read_text(path: Path | None) -> str:
+    if path is None:
+        from pydoc_data.topics import topics
+
+        # Topics quote each other whole, and a paragraph must not be both trained and tested on.
+        return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TaskError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+
+
+class NextCharacter(Objective):
+    """Batches hold windows of text. Each character is predicted from those before it."""
+
+    headline = "bits_per_character"
+    higher_is_better = False
+
+    def __init__(self, jacobian_weight: float = 0.0) -> None:
+        self.jacobian_weight = jacobian_weight
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        (windows,) = batch
+        if not self.jacobian_weight:
+            return _nats(model(windows[:, :-1]), windows).mean()
+        result = model(windows[:, :-1], return_result=True)
+        state, injection = result.state[:_PENALISED_WINDOWS], model.inject(windows[:_PENALISED_WINDOWS, :-1])
+        penalty = jacobian_regularization(model.transition, state.detach(), args=(injection,))
+        return _nats(result.output, windows).mean() + self.jacobian_weight * penalty
+
+    def scores(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        (windows,) = batch
+        return {self.headline: _nats(model(windows[:, :-1]), windows) / math.log(2)}
+
+
+def _nats(logits: Tensor, windows: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="none")
+
+
+class ExplicitTransformer(nn.Module):
+    """A stack of the equilibrium's kind of layer, each with its own weights."""
+
+    def __init__(self, vocab_size: int, layers: int, dim: int, inner_dim: int) -> None:
+        super().__init__()
+        self.source = nn.Embedding(vocab_size, dim)
+        self.blocks = nn.Sequential(*(CausalBlock(dim, _HEADS, inner_dim=inner_dim) for _ in range(layers)))
+        self.norm, self.readout = nn.LayerNorm(dim), nn.Linear(dim, vocab_size)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.readout(self.norm(self.blocks(self.source(tokens))))
+
+
+def _size(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def explicit_transformer(parameters: int, vocab_size: int, layers: int, dim: int) -> ExplicitTransformer:
+    """The one with the narrowest MLPs that give it at least so many `parameters`."""
+    one, two = (_size(ExplicitTransformer(vocab_size, layers, dim, inner)) for inner in (1, 2))
+    return ExplicitTransformer(
+        vocab_size, layers, dim, 1 + max(0, math.ceil((parameters - one) / (two - one)))
+    )
+
+
+def peak_step_megabytes(model: nn.Module, objective: Objective, batch: Any) -> float:
+    """The most memory that tensors made by one training step hold at once."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        torch.autograd.grad(objective.loss(model, batch), list(model.parameters()))
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")) / 2**20
+
+
+def _compare(experiment: Experiment, vocab_size: int, dim: int) -> Metrics:
+    """Each explicit transformer gets the same recipe, and the best on validation is reported."""
+    size, batch = _size(experiment.model), next(iter(experiment.train))
+    shapes = [
+        (layers, 2 * _HEADS * math.ceil(share * dim / (2 * _HEADS))) for layers, share in _EXPLICIT_SHAPES
+    ]
+    plain, models = NextCharacter(), [explicit_transformer(size, vocab_size, *shape) for shape in shapes]
+    fits = [(fit_instead(experiment, model, objective=plain), model) for model in models]
+    metrics, best = min(fits, key=lambda pair: pair[0]["validation_bits_per_character"])
+    return {
+        "parameters": size,
+        "peak_step_megabytes": peak_step_megabytes(experiment.model, experiment.objective, batch),
+        **{f"explicit_{name}": value for name, value in metrics.items()},
+        "explicit_layers": len(best.blocks),
+        "explicit_parameters": _size(best),
+        "explicit_peak_step_megabytes": peak_step_megabytes(best, plain, batch),
+    }
+
+
+def _surprise(model: nn.Module, alphabet: np.ndarray, windows: Tensor) -> Excerpt:
+    bits = _nats(model(windows[:, :-1]), windows) / math.log(2)
+    characters = "".join(map(chr, alphabet[windows[:, 1:].flatten().numpy()]))
+    return Excerpt("Test text, shaded by the bits that each character cost (0 to 8)", characters, bits / 8)
+
+
+def text(request: Request) -> Iterator[Experiment]:
+    content = read_text(request.data)
+    if len(content) < _SHORTEST:
+        raise TaskError(f"Expected at least {_SHORTEST} characters in {request.data}; got {len(content)}.")
+    alphabet, codes = np.unique(np.frombuffer(content.encode("utf-32-le"), "<u4"), return_inverse=True)
+    held = len(codes) // 20
+    train, validation, test = torch.from_numpy(codes).split([len(codes) - 2 * held, held, held])
+    context = min(_CONTEXT, held - 1)
+    windows = train.unfold(0, context + 1, 1)
+
+    def moved(starts: Tensor) -> tuple[Tensor]:
+        """Windows begin elsewhere in each epoch."""
+        return (windows[(starts + torch.randint(context, starts.shape)) % len(windows)],)
+
+    # Plain steps end, for any text and weights, within as many steps as a window has characters.
+    config = SolverConfig(
+        "picard",
+        max_iter=_CONTEXT,
+        tol=1e-2,
+        backward_solver="picard",
+        backward_max_iter=_CONTEXT,
+        backward_tol=0.1,
+        derivative_order=1,
+    )
+    experiment = Experiment(
+        *build_family(request, dim=_DIM, vocab_size=len(alphabet), heads=_HEADS, config=config),
+        NextCharacter(jacobian_weight=0.5),
+        Recipe(epochs=3, learning_rate=1e-2, weight_decay=0.1, gradient_clip=1.0),
+        Batches(torch.arange(0, len(windows), context), size=_BATCH, shuffle=True, transform=moved),
+        Batches(validation.unfold(0, context + 1, context), size=_BATCH),
+        Batches(test.unfold(0, context + 1, context), size=_BATCH),
+        {
+            "source": request.data.absolute() if request.data else "pydoc_data.topics, each paragraph once",
+            "split": {"train": len(train), "validation": held, "test": held, "rule": "characters, in order"},
+            "preprocessing": {"alphabet": "".join(map(chr, alphabet)), "context": context},
+        },
+        lambda _: _compare(experiment, len(alphabet), request.model.get("dim", _DIM)),
+        pictures=lambda model: [_surprise(model, alphabet, test.unfold(0, context + 1, context)[:12])],
+    )
+    yield experiment

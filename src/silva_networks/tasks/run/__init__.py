@@ -1,0 +1,1 @@
+"""Running a task: its settings, its training loop and its run folder."""

@@ -1,0 +1,149 @@
+"""Build a task's equilibrium with the user's settings, and build it again from a run's record."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, Literal, get_type_hints
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from ...families.registry import Family, find_family
+from ...solvers.config import SolverConfig
+from ..catalog import Request, TaskError
+
+_ACTIVATIONS = {
+    function.__name__: function
+    for function in (F.relu, F.leaky_relu, F.elu, F.gelu, F.silu, F.softplus, torch.tanh, torch.sigmoid)
+}
+_ACTIVATION: Any = Literal[tuple(_ACTIVATIONS)]
+_VARIANTS = {"mondeq_conv": "mondeq"}
+
+# The data's shape and layout decide these in every task.
+_DECIDED = {
+    *("in_dim", "out_dim", "input_dim", "output_dim", "time_dim", "in_channels", "out_channels"),
+    *("vocab_size", "classes", "task", "pooling", "local", "global_term", "operator", "kernel_size"),
+    *("anderson_batch_dims", "indexing"),
+}
+# A solver setting that acts only in some gradient modes, and those modes.
+_MODES = {
+    **dict.fromkeys(("backward_solver", "derivative_order"), ("implicit",)),
+    **dict.fromkeys(("backward_tol", "backward_stop_mode", "backward_max_iter"), ("implicit", "shine")),
+    "phantom_steps": ("phantom",),
+    "phantom_tau": ("phantom", "neumann"),
+    "neumann_terms": ("neumann",),
+    "shine_refine_steps": ("shine",),
+    "reversible_beta": ("reversible",),
+}
+# Likewise for the methods, forward or backward.
+_METHODS = {
+    **dict.fromkeys(("beta", "ridge"), ("auto", "anderson")),
+    "history": ("auto", "anderson", "broyden"),
+}
+# And for constructor arguments: a condition on all of them, and the same in words.
+_MATRIX_FREE = (
+    lambda a: (
+        a["derivative_mode"] == "matrix_free"
+        or (a["derivative_mode"] == "auto" and a["state_dim"] > a["dense_derivative_threshold"])
+    ),
+    "the derivative is matrix_free",
+)
+_CONDITIONS = {
+    "bandwidth": (lambda a: a["kernel"] == "gaussian", "kernel is gaussian"),
+    "integrator": (lambda a: a["steps"] is not None, "steps is given"),
+    "derivative_tol": _MATRIX_FREE,
+    "derivative_max_iter": _MATRIX_FREE,
+}
+
+
+def model_settings(family: str) -> dict[str, Any]:
+    """The type of each constructor argument; `object` for one that no setting can give."""
+    hints = _hints(_find(family))
+    return _settable({name: _ACTIVATION if _is_function(name, hints) else hints[name] for name in hints})
+
+
+def solver_settings(family: str) -> dict[str, Any]:
+    """The type of each solver option, if the family takes a `SolverConfig`."""
+    return _settable(get_type_hints(SolverConfig)) if "config" in _hints(_find(family)) else {}
+
+
+def build_family(
+    request: Request, *, fixed: Collection[str] = (), **arguments: Any
+) -> tuple[nn.Module, dict[str, Any]]:
+    """A model, and its constructor with every default filled in.
+
+    Args:
+        request: Names the family. Its model and solver settings override `arguments`.
+        fixed: Settings that are refused, since in this task they would do nothing or break the model.
+    """
+    if refused := [name for name in (*request.model, *request.solver) if name in fixed]:
+        raise TaskError(f"{refused[0]} cannot be set for {request.task} with {request.family}.")
+    family = _find(request.family)
+    model_class = family.load()
+    arguments |= _decoded(family, request.model)
+    if request.solver:
+        arguments["config"] = config = replace(arguments.get("config") or SolverConfig(), **request.solver)
+        _check_solver(request.solver, config)
+    defaults = {
+        name: parameter.default
+        for name, parameter in inspect.signature(model_class).parameters.items()
+        if parameter.kind is not parameter.VAR_KEYWORD
+    }
+    _check_arguments(request.model, defaults | arguments)
+    constructor = {"family": family.key, "class": model_class.__name__, "arguments": defaults | arguments}
+    return model_class(**arguments), constructor
+
+
+def rebuild_family(constructor: Mapping[str, Any], **parts: Any) -> nn.Module:
+    """An untrained model from a record's `constructor`. `parts` are the arguments that were modules."""
+    family = find_family(constructor["family"])
+    return family.load()(**_decoded(family, constructor["arguments"]) | parts)
+
+
+def _find(listed: str) -> Family:
+    return find_family(_VARIANTS.get(listed, listed))
+
+
+def _hints(family: Family) -> dict[str, Any]:
+    hints = get_type_hints(family.load().__init__)
+    if hints.pop("transition_kwargs", None):
+        from ...operators.resolutions import MultiscaleTransition
+
+        hints |= get_type_hints(MultiscaleTransition.__init__)
+    del hints["return"]
+    return hints
+
+
+def _settable(hints: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: object if name in _DECIDED else kind for name, kind in hints.items()}
+
+
+def _is_function(name: str, hints: Mapping[str, Any]) -> bool:
+    return name in ("activation", "prox") and hints[name] != str | None
+
+
+def _decoded(family: Family, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    hints = _hints(family)
+    decoded: dict[str, Any] = {
+        k: _ACTIVATIONS[v] if _is_function(k, hints) else v for k, v in arguments.items()
+    }
+    return decoded | ({"config": SolverConfig(**decoded["config"])} if decoded.get("config") else {})
+
+
+def _check_arguments(given: Collection[str], arguments: Mapping[str, Any]) -> None:
+    for name, (holds, words) in _CONDITIONS.items():
+        if name in given and not holds(arguments):
+            raise TaskError(f"{name} has no effect unless {words}.")
+
+
+def _check_solver(given: Collection[str], config: SolverConfig) -> None:
+    mode = config.backward_mode
+    methods = {config.solver, config.backward_solver} if mode == "implicit" else {config.solver}
+    for name in given:
+        if mode not in _MODES.get(name, (mode,)):
+            raise TaskError(f"{name} has no effect unless backward_mode is {' or '.join(_MODES[name])}.")
+        if methods.isdisjoint(_METHODS.get(name, methods)):
+            raise TaskError(f"{name} has no effect unless solver is {' or '.join(_METHODS[name])}.")

@@ -1,0 +1,176 @@
+"""What a task hands to training: a model, its batches, a loss with metrics, and a recipe."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...solvers.checks import check_choice, check_counts, check_number
+from ..catalog import TASKS, Request, TaskError
+
+Metrics = dict[str, float]
+
+_SPLIT_STRIDE = 0x9E3779B9  # Between the splits' seeds, so that neighbouring runs share none.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """AdamW's settings.
+
+    Attributes:
+        schedule: `one_cycle` or `constant`.
+        patience: Stop after this many epochs without a better validation score.
+        coupled_decay: Add the weight decay to the gradient, as Adam does.
+    """
+
+    epochs: int
+    learning_rate: float
+    weight_decay: float = 0.0
+    schedule: str = "one_cycle"
+    patience: int | None = None
+    coupled_decay: bool = False
+    gradient_clip: float | None = None
+
+
+_LOSS_SETTINGS = ("label_smoothing", "jacobian_weight", "physics_weight", "consistency", "radius")
+TRAINING_SETTINGS = get_type_hints(Recipe) | {"batch_size": int} | dict.fromkeys(_LOSS_SETTINGS, float)
+
+
+def check_training(settings: Mapping[str, Any]) -> None:
+    """The ranges of training settings whose types are right."""
+    for name, value in settings.items():
+        if name == "schedule":
+            check_choice(name, value, ("one_cycle", "constant"))
+        elif type(value) is int:
+            check_counts(**{name: value})
+        elif type(value) is float:
+            closed = "neither" if name in ("learning_rate", "gradient_clip") else "low"
+            check_number(name, value, 0, 1 if name == "label_smoothing" else torch.inf, closed=closed)
+
+
+class Objective:
+    """A loss and its metrics. This one classifies batches of (*inputs, labels)."""
+
+    headline = "accuracy"
+    higher_is_better = True
+
+    def __init__(self, label_smoothing: float = 0.0) -> None:
+        self.label_smoothing = label_smoothing
+
+    def settings(self) -> dict[str, float]:
+        """The numbers in this loss that a user may set."""
+        smooths = type(self).loss is Objective.loss
+        names = [name for name in _LOSS_SETTINGS if smooths or name != "label_smoothing"]
+        return {name: getattr(self, name) for name in names if hasattr(self, name)}
+
+    def predict(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        """The model's output and the target."""
+        return model(*batch[:-1]), batch[-1]
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """A mean over the batch, so that processes can share one."""
+        return F.cross_entropy(*self.predict(model, batch), label_smoothing=self.label_smoothing)
+
+    def scores(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        """One value an item for each metric."""
+        logits, labels = self.predict(model, batch)
+        return {
+            "accuracy": logits.argmax(-1) == labels,
+            "loss": F.cross_entropy(logits, labels, reduction="none"),
+        }
+
+    def summarise(self, means: Metrics) -> Metrics:
+        """The metrics, from the means of `scores` over a whole split."""
+        return means
+
+    def rank(self, metrics: Metrics) -> tuple[float, ...]:
+        """The epoch whose validation metrics rank highest is kept."""
+        score = metrics[self.headline]
+        return score if self.higher_is_better else -score, -metrics.get("loss", 0)
+
+
+class Batches:
+    """Slices of tensors held in memory. A `DataLoader` would fetch and collate row by row.
+
+    A random `transform` must draw from torch's global generator and keep no state of its own, or a
+    resumed run would differ from an unbroken one.
+    """
+
+    def __init__(
+        self, *tensors: Tensor, size: int, shuffle: bool = False, transform: Callable[..., Any] | None = None
+    ) -> None:
+        self.tensors, self.size, self.shuffle, self.transform = tensors, size, shuffle, transform
+
+    def __len__(self) -> int:
+        return -(-len(self.tensors[0]) // self.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.take, self.deal())
+
+    def deal(self, generator: torch.Generator | None = None) -> Sequence[Tensor]:
+        """The rows of each batch of one epoch."""
+        count = len(self.tensors[0])
+        order = torch.randperm(count, generator=generator) if self.shuffle else torch.arange(count)
+        return order.tensor_split(len(self))
+
+    def take(self, rows: Tensor) -> Any:
+        batch = tuple(tensor.index_select(0, rows) for tensor in self.tensors)
+        return self.transform(*batch) if self.transform else batch
+
+
+@dataclass
+class Experiment:
+    """One model on one split. The three callables get the selected model, on the CPU.
+
+    Attributes:
+        constructor: How the equilibrium was built, from `build_family`.
+        data: `source`, `split` and `preprocessing`, for the run's record.
+        extra_metrics: Further results. A baseline's is named `<baseline>_test_<metric>`.
+        files: Further files for the run folder, by name.
+        pictures: For the report. Without them, a classifier gets its confusion matrix.
+        notes: Lines for the user, shown before training.
+        headline: The test metric that sums the run up, if it is not the objective's.
+    """
+
+    model: nn.Module
+    constructor: dict[str, Any]
+    objective: Objective
+    recipe: Recipe
+    train: Batches | list[Any]
+    validation: Batches | list[Any]
+    test: Batches | list[Any]
+    data: Mapping[str, Any]
+    extra_metrics: Callable[[nn.Module], Metrics] = field(default=lambda _: {})
+    files: Callable[[nn.Module], dict[str, bytes]] = field(default=lambda _: {})
+    pictures: Callable[[nn.Module], Sequence[Any]] | None = None
+    notes: Sequence[str] = ()
+    headline: str | None = None
+
+
+def experiments(request: Request) -> Iterator[Experiment]:
+    """The task's splits, with the user's settings. Each is seeded afresh, so it is the same whether
+    or not those before it were trained."""
+    torch.manual_seed(request.seed)
+    for built, experiment in enumerate(TASKS[request.task].load(request.family)(request), 1):
+        for name, value in request.training.items():
+            _apply(experiment, name, value, f"{request.task} with {request.family}")
+        yield experiment
+        torch.manual_seed((request.seed + built * _SPLIT_STRIDE) % 2**32)
+
+
+def _apply(experiment: Experiment, name: str, value: Any, owner: str) -> None:
+    if hasattr(experiment.recipe, name):
+        experiment.recipe = replace(experiment.recipe, **{name: value})
+    elif name in experiment.objective.settings():
+        setattr(experiment.objective, name, value)
+    elif name != "batch_size":
+        raise TaskError(f"{name} cannot be set for {owner}, whose loss has no such term.")
+    elif isinstance(experiment.train, Batches):
+        experiment.train.size = value
+    else:
+        raise TaskError(f"batch_size cannot be set for {owner}, which trains on all its data at once.")
