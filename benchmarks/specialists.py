@@ -18,7 +18,7 @@ from scipy.integrate import solve_ivp
 from workloads import NOISE_LEVELS
 
 import silva_networks as silva
-from silva_networks.operators.fourier import SpectralConvolution
+from silva_networks.families.fourier.layers import SpectralConvolution
 
 
 def _duel(key, ours, settings, truth, allowed=ALLOWED_ERROR):

@@ -42,15 +42,22 @@ from .families.dae import SILVAImplicitDAEStep as SILVAImplicitDAEStep
 from .families.delta import SILVADeltaEquilibrium as SILVADeltaEquilibrium
 from .families.delta import SILVADeltaEquilibriumOutput as SILVADeltaEquilibriumOutput
 from .families.deq import DEQLayer as DEQLayer
-from .families.diffusion import SILVADiffusionEquilibrium as SILVADiffusionEquilibrium
-from .families.diffusion import SILVADiffusionOutput as SILVADiffusionOutput
-from .families.distributional import SILVADistributionalDEQ as SILVADistributionalDEQ
-from .families.distributional import SILVADistributionalResult as SILVADistributionalResult
-from .families.distributional import silva_distributional_deq as silva_distributional_deq
-from .families.fourier import SILVAFNODEQ as SILVAFNODEQ
-from .families.fourier import SILVAFNODEQBlock as SILVAFNODEQBlock
-from .families.fourier import SILVAOperatorOutput as SILVAOperatorOutput
-from .families.fourier import silva_fno_deq as silva_fno_deq
+from .families.diffusion.inversion import SILVADiffusionInversion as SILVADiffusionInversion
+from .families.diffusion.model import SILVADiffusionEquilibrium as SILVADiffusionEquilibrium
+from .families.diffusion.model import SILVADiffusionOutput as SILVADiffusionOutput
+from .families.diffusion.restoration import SILVADeblurring as SILVADeblurring
+from .families.diffusion.restoration import SILVADegradation as SILVADegradation
+from .families.diffusion.restoration import SILVAInpainting as SILVAInpainting
+from .families.diffusion.restoration import SILVASuperResolution as SILVASuperResolution
+from .families.distributional.layers import SILVADistributionalTransition as SILVADistributionalTransition
+from .families.distributional.measures import distributional_discrepancy as distributional_discrepancy
+from .families.distributional.model import SILVADistributionalDEQ as SILVADistributionalDEQ
+from .families.distributional.model import SILVADistributionalResult as SILVADistributionalResult
+from .families.distributional.model import silva_distributional_deq as silva_distributional_deq
+from .families.fourier.model import SILVAFNODEQ as SILVAFNODEQ
+from .families.fourier.model import SILVAFNODEQBlock as SILVAFNODEQBlock
+from .families.fourier.model import SILVAOperatorOutput as SILVAOperatorOutput
+from .families.fourier.model import silva_fno_deq as silva_fno_deq
 from .families.homotopy import SILVAHomotopyEquilibrium as SILVAHomotopyEquilibrium
 from .families.homotopy import SILVAHomotopyOutput as SILVAHomotopyOutput
 from .families.image import SILVAImageLayer as SILVAImageLayer
@@ -67,8 +74,8 @@ from .families.monotone_graph import SILVAMonotoneGraphEquilibrium as SILVAMonot
 from .families.monotone_graph import SILVAMonotoneGraphOutput as SILVAMonotoneGraphOutput
 from .families.monotone_graph import SILVAMonotoneGraphTransition as SILVAMonotoneGraphTransition
 from .families.monotone_graph import normalized_laplacian_field as normalized_laplacian_field
-from .families.multiscale import SILVAMultiscaleDEQ as SILVAMultiscaleDEQ
-from .families.multiscale import SILVAMultiscaleOutput as SILVAMultiscaleOutput
+from .families.multiscale.model import SILVAMultiscaleDEQ as SILVAMultiscaleDEQ
+from .families.multiscale.model import SILVAMultiscaleOutput as SILVAMultiscaleOutput
 from .families.multiscale_graph import (
     SILVAMultiscaleGraphImplicitNetwork as SILVAMultiscaleGraphImplicitNetwork,
 )
@@ -83,23 +90,23 @@ from .families.physics_graph import graph_convection_diffusion as graph_convecti
 from .families.physics_informed import SILVAPhysicsInformedEquilibrium as SILVAPhysicsInformedEquilibrium
 from .families.physics_informed import SILVAPhysicsInformedOutput as SILVAPhysicsInformedOutput
 from .families.physics_informed import SILVAPhysicsLoss as SILVAPhysicsLoss
-from .families.poisson import SILVABurgMirrorTransition as SILVABurgMirrorTransition
-from .families.poisson import SILVAPoissonMirrorEquilibrium as SILVAPoissonMirrorEquilibrium
-from .families.poisson import SILVAPoissonMirrorOutput as SILVAPoissonMirrorOutput
+from .families.poisson.model import SILVABurgMirrorTransition as SILVABurgMirrorTransition
+from .families.poisson.model import SILVAPoissonMirrorEquilibrium as SILVAPoissonMirrorEquilibrium
+from .families.poisson.model import SILVAPoissonMirrorOutput as SILVAPoissonMirrorOutput
 from .families.positive_concave import SILVAPositiveConcaveEquilibrium as SILVAPositiveConcaveEquilibrium
 from .families.positive_concave import SILVAPositiveConcaveOutput as SILVAPositiveConcaveOutput
 from .families.positive_concave import SILVAPositiveConcaveTransition as SILVAPositiveConcaveTransition
 from .families.registry import available_silva_families as available_silva_families
 from .families.registry import build_scaled_silva as build_scaled_silva
 from .families.registry import silva_equilibrium_model as silva_equilibrium_model
-from .families.sequence import SILVASequenceDEQ as SILVASequenceDEQ
-from .families.sequence import SILVASequenceOutput as SILVASequenceOutput
+from .families.sequence.model import SILVASequenceDEQ as SILVASequenceDEQ
+from .families.sequence.model import SILVASequenceOutput as SILVASequenceOutput
 from .families.silva import SILVALayer as SILVALayer
-from .families.transformer import SILVAGenerativeEquilibriumOutput as SILVAGenerativeEquilibriumOutput
-from .families.transformer import (
+from .families.transformer.model import SILVAGenerativeEquilibriumOutput as SILVAGenerativeEquilibriumOutput
+from .families.transformer.model import (
     SILVAGenerativeEquilibriumTransformer as SILVAGenerativeEquilibriumTransformer,
 )
-from .families.transformer import silva_distillation_loss as silva_distillation_loss
+from .families.transformer.model import silva_distillation_loss as silva_distillation_loss
 from .operators.attention import SILVAInjectedSelfAttention as SILVAInjectedSelfAttention
 from .operators.convolution import SILVAMonotoneConvOperator as SILVAMonotoneConvOperator
 from .operators.delta import SILVADeltaOperator as SILVADeltaOperator
@@ -107,15 +114,8 @@ from .operators.delta import SILVADeltaOperatorStats as SILVADeltaOperatorStats
 from .operators.graph import SILVAGraph as SILVAGraph
 from .operators.imaging import periodic_blur as periodic_blur
 from .operators.imaging import poisson_kl as poisson_kl
-from .operators.inversion import SILVADiffusionInversion as SILVADiffusionInversion
-from .operators.measures import distributional_discrepancy as distributional_discrepancy
 from .operators.propagation import SILVAGraphSpectrum as SILVAGraphSpectrum
 from .operators.propagation import silva_normalized_gram as silva_normalized_gram
-from .operators.restoration import SILVADeblurring as SILVADeblurring
-from .operators.restoration import SILVADegradation as SILVADegradation
-from .operators.restoration import SILVAInpainting as SILVAInpainting
-from .operators.restoration import SILVASuperResolution as SILVASuperResolution
-from .operators.sets import SILVADistributionalTransition as SILVADistributionalTransition
 from .operators.tokens import SILVAEquilibriumTransformerBlock as SILVAEquilibriumTransformerBlock
 from .solvers.config import SolverConfig as SolverConfig
 from .solvers.losses import fixed_point_correction as fixed_point_correction

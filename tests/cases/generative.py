@@ -2,7 +2,7 @@ import torch
 from contract import Case
 from denoisers import Denoiser
 
-from silva_networks.operators.restoration import SILVASuperResolution
+from silva_networks.families.diffusion.restoration import SILVASuperResolution
 
 SMALL = {"in_channels": 1, "hidden_dim": 8, "heads": 2, "expansion": 1, "equilibrium_depth": 1}
 

@@ -9,7 +9,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import silva_networks as silva
-from silva_networks.operators.restoration import SILVADeblurring, SILVAInpainting, SILVASuperResolution
+from silva_networks.families.diffusion.restoration import (
+    SILVADeblurring,
+    SILVAInpainting,
+    SILVASuperResolution,
+)
 
 Model = silva.SILVADiffusionEquilibrium
 LEVELS = torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64), 0)
@@ -18,7 +22,9 @@ LEVELS = torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64)
 @pytest.fixture(autouse=True, params=["default", "sweeps"])
 def _method(request, monkeypatch):
     if request.param == "sweeps":  # As on an accelerator.
-        monkeypatch.setattr("silva_networks.operators.trajectory._suits_substitution", lambda *_: False)
+        monkeypatch.setattr(
+            "silva_networks.families.diffusion.trajectory._suits_substitution", lambda *_: False
+        )
 
 
 def spaced(steps):

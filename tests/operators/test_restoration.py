@@ -3,7 +3,11 @@ import torch
 from scipy import ndimage
 from torch.testing import assert_close
 
-from silva_networks.operators.restoration import SILVADeblurring, SILVAInpainting, SILVASuperResolution
+from silva_networks.families.diffusion.restoration import (
+    SILVADeblurring,
+    SILVAInpainting,
+    SILVASuperResolution,
+)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...families.poisson import SILVABurgMirrorTransition
+from ...families.poisson.model import SILVABurgMirrorTransition
 from ...solvers.config import SolverConfig
 from ..catalog import Request
 from ..reports.pictures import Images

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...families.diffusion import SILVADiffusionEquilibrium
-from ...families.transformer import silva_distillation_loss
+from ...families.diffusion.model import SILVADiffusionEquilibrium
+from ...families.transformer.model import silva_distillation_loss
 from ...solvers.config import SolverConfig
 from ...solvers.losses import jacobian_regularization
 from ..catalog import Request, TaskError

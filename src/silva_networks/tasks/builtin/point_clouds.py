@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...families.distributional import SILVADistributionalTransition
-from ...operators.measures import distributional_discrepancy
+from ...families.distributional.measures import distributional_discrepancy
+from ...families.distributional.model import SILVADistributionalTransition
 from ..catalog import Request
 from ..reports.pictures import Confusion, Picture, PointClouds
 from ..run.constructor import build_family

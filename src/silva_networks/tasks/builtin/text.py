@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...operators.causal import CausalBlock
+from ...families.sequence.layers import CausalBlock
 from ...solvers.config import SolverConfig
 from ...solvers.losses import jacobian_regularization
 from ..catalog import Request, TaskError

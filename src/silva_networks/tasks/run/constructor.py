@@ -110,7 +110,7 @@ def _find(listed: str) -> Family:
 def _hints(family: Family) -> dict[str, Any]:
     hints = get_type_hints(family.load().__init__)
     if hints.pop("transition_kwargs", None):
-        from ...operators.resolutions import MultiscaleTransition
+        from ...families.multiscale.layers import MultiscaleTransition
 
         hints |= get_type_hints(MultiscaleTransition.__init__)
     del hints["return"]

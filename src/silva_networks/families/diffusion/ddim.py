@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._torch.modes import is_transformed
-from ..solvers.checks import check_shape
+from ..._torch.modes import is_transformed
+from ...solvers.checks import check_shape
 
 PREDICTIONS = ("epsilon", "v_prediction", "sample")
 

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._torch.modes import is_transformed, uncompiled
-from ..operators.channels import channels_first, channels_last
-from ..operators.fourier import FourierLayer, Pointwise
-from ..operators.fourier_fused import fused_problem
-from ..operators.layer import Activation, initial_state, is_plain, known_activation
-from ..operators.stock import leaves_steps_free
-from ..solvers.checks import check_choice, check_counts, check_number, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.problem import Problem
-from ..solvers.result import SolverResult
-from ..solvers.solve import solve
-from .outputs import EquilibriumOutput
+from ..._torch.modes import is_transformed, uncompiled
+from ...operators.channels import channels_first, channels_last
+from ...operators.layer import Activation, initial_state, is_plain, known_activation
+from ...operators.stock import leaves_steps_free
+from ...solvers.checks import check_choice, check_counts, check_number, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.problem import Problem
+from ...solvers.result import SolverResult
+from ...solvers.solve import solve
+from ..outputs import EquilibriumOutput
+from .fast import fused_problem
+from .layers import FourierLayer, Pointwise
 
 _AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 

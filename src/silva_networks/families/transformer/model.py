@@ -9,23 +9,23 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._torch.modes import uncompiled
-from ..operators.attention import Heads
-from ..operators.averaging import with_mean_corrected
-from ..operators.layer import initial_state
-from ..operators.stock import has_own_transition, is_plain_arithmetic, leaves_steps_free, snapshot
-from ..operators.tokens import (
+from ..._torch.modes import uncompiled
+from ...operators.attention import Heads
+from ...operators.layer import initial_state
+from ...operators.stock import has_own_transition, is_plain_arithmetic, leaves_steps_free, snapshot
+from ...operators.tokens import (
     InjectionBlock,
     SILVAEquilibriumTransformerBlock,
     check_indices,
     grid_positions,
     is_stock_block,
 )
-from ..solvers.checks import check_choice, check_counts, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.problem import Problem
-from ..solvers.result import SolverResult, register_as_pytree
-from ..solvers.solve import solve
+from ...solvers.checks import check_choice, check_counts, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.problem import Problem
+from ...solvers.result import SolverResult, register_as_pytree
+from ...solvers.solve import solve
+from .fast import with_mean_corrected
 
 _LOSSES = {"absolute": F.l1_loss, "squared": F.mse_loss}
 

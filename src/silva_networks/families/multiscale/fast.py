@@ -14,9 +14,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..solvers.problem import Iteration, Problem
-from .channels import channels_last
-from .resolutions import MultiscaleTransition, ResidualBlock
+from ...operators.channels import channels_last
+from ...solvers.problem import Iteration, Problem
+from .layers import MultiscaleTransition, ResidualBlock
 
 Fields = tuple[Tensor, ...]
 

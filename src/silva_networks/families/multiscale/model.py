@@ -9,16 +9,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._torch.modes import is_batched, is_transformed, uncompiled
-from ..operators.channels import with_channels_first
-from ..operators.lagging import LEAST_EXPANSION, lagging_problem
-from ..operators.resolutions import MultiscaleTransition, convolution
-from ..operators.stock import has_own_transition, is_stock, leaves_steps_free, outline, snapshot
-from ..solvers.checks import check_choice, check_counts, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.problem import Problem
-from ..solvers.result import SolverResult, register_as_pytree
-from ..solvers.solve import solve
+from ..._torch.modes import is_batched, is_transformed, uncompiled
+from ...operators.channels import with_channels_first
+from ...operators.stock import has_own_transition, is_stock, leaves_steps_free, outline, snapshot
+from ...solvers.checks import check_choice, check_counts, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.problem import Problem
+from ...solvers.result import SolverResult, register_as_pytree
+from ...solvers.solve import solve
+from .fast import LEAST_EXPANSION, lagging_problem
+from .layers import MultiscaleTransition, convolution
 
 
 @register_as_pytree

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch.modes import is_transformed, uncompiled
-from .._torch.sharding import check_local
-from ..operators.layer import is_plain
-from ..operators.measures import Kernel, signed_weights, valid_particles
-from ..operators.sets import Linearised, SILVADistributionalTransition
-from ..operators.stepping import any_of, freeze, raise_if_lost, refuse_export
-from ..solvers.checks import check_choice, check_counts, check_number, check_shape
-from ..solvers.problem import Problem
-from ..solvers.products import Product, outside_inference, with_pullback
-from ..solvers.result import register_as_pytree
-from .outputs import Lazy
+from ..._torch.modes import is_transformed, uncompiled
+from ..._torch.sharding import check_local
+from ...operators.layer import is_plain
+from ...operators.stepping import any_of, freeze, raise_if_lost, refuse_export
+from ...solvers.checks import check_choice, check_counts, check_number, check_shape
+from ...solvers.problem import Problem
+from ...solvers.products import Product, outside_inference, with_pullback
+from ...solvers.result import register_as_pytree
+from ..outputs import Lazy
+from .layers import Linearised, SILVADistributionalTransition
+from .measures import Kernel, signed_weights, valid_particles
 
 
 @register_as_pytree

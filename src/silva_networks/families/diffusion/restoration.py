@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..solvers.checks import check_counts, check_number, check_shape
-from .linear import at_least_float32
+from ...operators.linear import at_least_float32
+from ...solvers.checks import check_counts, check_number, check_shape
 
 
 class SILVADegradation(nn.Module, ABC):

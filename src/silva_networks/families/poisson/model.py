@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch.modes import full_precision, is_transformed, uncompiled
-from ..operators.imaging import check_not_negative
-from ..operators.layer import identity, initial_state, is_plain
-from ..operators.linear import at_least_float32
-from ..operators.mirror import Operator, PoissonObjective, SpectralDescent
-from ..solvers.checks import check_number, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.problem import Iteration, Problem
-from ..solvers.result import SolverResult, register_as_pytree
-from ..solvers.solve import solve
+from ..._torch.modes import full_precision, is_transformed, uncompiled
+from ...operators.imaging import check_not_negative
+from ...operators.layer import identity, initial_state, is_plain
+from ...operators.linear import at_least_float32
+from ...solvers.checks import check_number, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.problem import Iteration, Problem
+from ...solvers.result import SolverResult, register_as_pytree
+from ...solvers.solve import solve
+from .mirror import Operator, PoissonObjective, SpectralDescent
 
 
 def _counts(observation: Tensor) -> Tensor:

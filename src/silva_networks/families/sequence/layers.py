@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ..solvers.checks import check_counts, check_number
-from .activations import Gelu
-from .attention import causal_attention, merge_heads, split_heads
-from .linear import at_least_float32
+from ...operators.activations import Gelu
+from ...operators.attention import causal_attention, merge_heads, split_heads
+from ...operators.linear import at_least_float32
+from ...solvers.checks import check_counts, check_number
 
 _ROTARY_BASE = 1000.0
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .causal import CausalBlock
+from .layers import CausalBlock
 
 Pullback = Callable[[Tensor], Tensor]
 

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from .._torch.modes import largest, uncompiled
-from ..operators.ddim import PREDICTIONS, Steps, read_scheduler, signal_levels
-from ..operators.inversion import SILVADiffusionInversion, fit_noise
-from ..operators.restoration import SILVADegradation
-from ..operators.stepping import refuse_export
-from ..operators.trajectory import solve_recurrence
-from ..solvers.checks import check_choice, check_counts, check_number, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.result import SolverResult, register_as_pytree
+from ..._torch.modes import largest, uncompiled
+from ...operators.stepping import refuse_export
+from ...solvers.checks import check_choice, check_counts, check_number, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.result import SolverResult, register_as_pytree
+from .ddim import PREDICTIONS, Steps, read_scheduler, signal_levels
+from .inversion import SILVADiffusionInversion, fit_noise
+from .restoration import SILVADegradation
+from .trajectory import solve_recurrence
 
 
 @register_as_pytree

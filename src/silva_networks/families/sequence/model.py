@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._torch.modes import uncompiled
-from ..operators.causal import CausalBlock
-from ..operators.layer import initial_state
-from ..operators.stock import (
+from ..._torch.modes import uncompiled
+from ...operators.layer import initial_state
+from ...operators.stock import (
     has_own_transition,
     is_plain_arithmetic,
     is_stock,
@@ -20,14 +19,15 @@ from ..operators.stock import (
     outline,
     snapshot,
 )
-from ..operators.substitution import Substitution
-from ..operators.tokens import check_indices
-from ..solvers.checks import check_counts, check_number, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.problem import Problem
-from ..solvers.result import SolverResult
-from ..solvers.solve import solve
-from .outputs import EquilibriumOutput
+from ...operators.tokens import check_indices
+from ...solvers.checks import check_counts, check_number, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.problem import Problem
+from ...solvers.result import SolverResult
+from ...solvers.solve import solve
+from ..outputs import EquilibriumOutput
+from .fast import Substitution
+from .layers import CausalBlock
 
 
 @dataclass

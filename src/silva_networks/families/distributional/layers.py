@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._torch.modes import autocast_dtype
-from ..solvers.checks import check_counts, check_shape
-from ..solvers.products import Product
-from .attention import fused_attention, merge_heads
-from .layer import is_plain
+from ..._torch.modes import autocast_dtype
+from ...operators.attention import fused_attention, merge_heads
+from ...operators.layer import is_plain
+from ...solvers.checks import check_counts, check_shape
+from ...solvers.products import Product
 from .measures import valid_particles
 
 Linearised = Callable[[Tensor], tuple[Tensor, Product]]  # A value, and v ↦ Jᵀv there.

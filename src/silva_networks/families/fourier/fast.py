@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..solvers.problem import Iteration, Map, Problem
-from .fourier import FourierLayer
-from .layer import Elementwise
+from ...operators.layer import Elementwise
+from ...solvers.problem import Iteration, Map, Problem
+from .layers import FourierLayer
 
 _QUICK = 0.1  # A rate under this makes a solve a matter of a few steps.
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch.modes import is_transformed, largest
-from .._torch.side_effects import RandomState
-from ..solvers.checks import check_shape
+from ..._torch.modes import is_transformed, largest
+from ..._torch.side_effects import RandomState
+from ...solvers.checks import check_shape
 
 Operator = Callable[[Tensor], Tensor]
 

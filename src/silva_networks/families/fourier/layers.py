@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..solvers.checks import check_counts
-from .layer import is_plain
+from ...operators.layer import is_plain
+from ...solvers.checks import check_counts
 
 # Multiply-adds a grid point and axis beyond which an FFT beats computing only the retained modes.
 _FFT_BREAK_EVEN = 72

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._torch.modes import is_transformed
-from ..solvers.checks import check_choice, check_counts, check_number
+from ..._torch.modes import is_transformed
+from ...solvers.checks import check_choice, check_counts, check_number
 
 
 def convolution(inputs: int, outputs: int, size: int, stride: int = 1, bias: bool = True) -> nn.Conv2d:

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from .._torch.modes import full_precision, is_transformed, uncompiled
-from ..solvers.checks import check_choice, check_counts, check_number, check_shape
-from .linear import at_least_float32
-from .stepping import any_of
+from ..._torch.modes import full_precision, is_transformed, uncompiled
+from ...operators.linear import at_least_float32
+from ...operators.stepping import any_of
+from ...solvers.checks import check_choice, check_counts, check_number, check_shape
 
 _PAIRS_IN_CACHE, _PAIRS_ON_ACCELERATOR, _FEWEST_ROWS = 1 << 17, 1 << 24, 32
 

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from .._torch.modes import is_transformed
-from .._torch.side_effects import Freezer, RandomState
-from ..solvers.config import SolverConfig
-from ..solvers.problem import Problem
-from ..solvers.result import SolverResult
-from ..solvers.solve import solve
-from ..solvers.state import Layout
-from ..solvers.stopping import StoppingCriteria
-from .linear import at_least_float32
-from .stepping import couples_rows
-from .stock import is_plain_arithmetic, leaves_steps_free
+from ..._torch.modes import is_transformed
+from ..._torch.side_effects import Freezer, RandomState
+from ...operators.linear import at_least_float32
+from ...operators.stepping import couples_rows
+from ...operators.stock import is_plain_arithmetic, leaves_steps_free
+from ...solvers.config import SolverConfig
+from ...solvers.problem import Problem
+from ...solvers.result import SolverResult
+from ...solvers.solve import solve
+from ...solvers.state import Layout
+from ...solvers.stopping import StoppingCriteria
 
 _SETTLED = 0.25  # A step is dropped while its input has moved by less than this much of the tolerance.
 _FEW_STEPS, _TINY_STATE = 24, 256

@@ -14,7 +14,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..solvers.problem import Iteration, Problem
+from ...solvers.problem import Iteration, Problem
 
 _ALIKE = 0.3  # Tokens differ from their mean by less than this share of it.
 _SETTLING_STEPS = 3

@@ -1,0 +1,1 @@
+"""Diffusion sampling as one fixed point."""

@@ -1,0 +1,1 @@
+"""Multiscale equilibria of images."""

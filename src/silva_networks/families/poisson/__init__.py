@@ -1,0 +1,1 @@
+"""Restoration from photon counts by mirror descent."""
