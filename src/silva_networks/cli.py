@@ -19,6 +19,7 @@ from rich.table import Table
 
 from .families.registry import FAMILIES
 from .tasks.catalog import TASKS, TaskError
+from .tasks.reports.results import verdict
 from .tasks.run import folder, settings
 from .tasks.run.values import Typed, convert, kinds
 from .tasks.user.options import DataOptions
@@ -241,6 +242,15 @@ def _print_results(record: Mapping[str, Any], out: Path) -> None:
         console.print(f"{name}: {shown[name]}")
         for other in (other for other in baselines if other.endswith(f"_{name}")):
             console.print(f"  baseline, {other.removesuffix(f'_{name}')}: {shown[other]}")
+    match verdict(record):
+        case "worse than", baseline, score:
+            metric = record["headline"]["metric"]
+            console.print(
+                f"The model is worse than the {baseline} baseline: {metric} {shown[metric]} "
+                f"against {_number(score)}.",
+                style="bold red",
+                soft_wrap=True,
+            )
     solves = sum(totals["solves"] for totals in record["solves"].values())
     console.print(f"{solves} solves, {record['failed_solves']} failed, {record['runtime_seconds']:.1f} s")
     console.print(f"Saved to {out}; see {out / folder.REPORT}", soft_wrap=True)

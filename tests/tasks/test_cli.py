@@ -1,5 +1,6 @@
 import gzip
 import json
+import math
 
 import pytest
 import torch
@@ -113,3 +114,27 @@ def test_the_best_validation_epoch_is_kept_and_patience_stops():
     result = fit(Experiment(nn.Linear(2, 2), {}, Objective(), recipe, [(x, labels)], held_out, held_out, {}))
     assert (result.best_epoch, len(result.history)) == (1, 4)
     assert result.metrics["test_loss"] == result.history[0]["validation_loss"]
+
+
+@pytest.mark.parametrize(("select_by", "epoch"), [("metric", 3), ("loss", 1)])
+def test_an_epoch_is_chosen_by_the_metric_and_then_the_loss_or_by_the_loss_alone(select_by, epoch):
+    class Scripted(Objective):
+        validation = iter([(0.7, 0.1), (0.8, 0.5), (0.8, 0.4), (math.nan, math.nan), (0.8, 0.6)])
+
+        def summarise(self, means):
+            return dict(zip(("accuracy", "loss"), next(self.validation, (0, 0)), strict=True))
+
+    data = [(torch.eye(2), torch.tensor([0, 1]))]
+    experiment = Experiment(
+        nn.Linear(2, 2), {}, Scripted(), Recipe(5, 0.1), data, data, data, {}, select_by=select_by
+    )
+    assert fit(experiment).best_epoch == epoch
+
+
+@pytest.mark.usefixtures("no_report")
+def test_the_terminal_says_when_a_baseline_wins(tmp_path):
+    write_mnist(tmp_path / "data", counts=(40, 20))
+    command = ["train", "mnist", "--data", tmp_path / "data", "--state-dim", 8, "--batch-size", 8]
+    untrained = invoke(*command, "--epochs", 1, "--learning-rate", 1e-9, "--out", tmp_path / "untrained")
+    assert "worse than the linear baseline: test_accuracy 0" in untrained.stdout
+    assert "worse than" not in invoke(*command, "--epochs", 5, "--out", tmp_path / "trained").output

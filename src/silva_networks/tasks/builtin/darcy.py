@@ -9,15 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from ...solvers.config import SolverConfig
-from ...solvers.losses import jacobian_regularization
 from ..catalog import Request, TaskError
 from ..reports.pictures import Fields
-from ..run.constructor import build_family
 from ..run.evaluation import evaluate
-from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
+from ..run.experiment import Batches, Experiment, Metrics
+from .field_recipe import FieldObjective, build_field_model, field_recipe
 
 
 class Pressure(nn.Module):
@@ -27,30 +24,21 @@ class Pressure(nn.Module):
         super().__init__()
         self.equilibrium = equilibrium
 
-    def forward(self, permeability: Tensor) -> Any:
+    def forward(self, permeability: Tensor, return_result: bool = False) -> Any:
         result = self.equilibrium(permeability, return_result=True)
         down, across = (torch.arange(size).to(permeability) / size for size in permeability.shape[2:])
         result.output = result.output * 16 * torch.outer(down * (1 - down), across * (1 - across))
-        return result
+        return result if return_result else result.output
 
 
-class RelativeError(Objective):
-    """‖û − u‖₂ / ‖u‖₂, and a penalty on the block's Jacobian that keeps it contracting."""
+class RelativeError(FieldObjective):
+    """‖û − u‖₂ / ‖u‖₂, in training and in testing."""
 
-    headline = "relative_l2"
-    higher_is_better = False
-
-    def __init__(self, jacobian_weight: float) -> None:
-        self.jacobian_weight = jacobian_weight
-
-    def loss(self, model: Any, batch: Any) -> Tensor:
-        result, equilibrium = model(batch[0]), model.equilibrium
-        state, forcing = result.state[:4].detach(), equilibrium.lift(batch[0][:4])
-        penalty = jacobian_regularization(equilibrium.block, state, args=(forcing,))
-        return _relative_l2(result.output, batch[1]).mean() + self.jacobian_weight * penalty
+    def sample_losses(self, predicted: Tensor, truth: Tensor) -> Tensor:
+        return _relative_l2(predicted, truth)
 
     def scores(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        result = model(batch[0])
+        result = model(batch[0], return_result=True)
         return {
             "relative_l2": _relative_l2(result.output, batch[1]),
             "solver_residual": result.solver_result.sample_residuals,
@@ -95,22 +83,8 @@ def darcy(request: Request) -> Iterator[Experiment]:
     (x, y), test, fine = (_read(request.data, name) for name in ("train_16", "test_16", "test_32"))
     cut = len(x) - max(1, len(x) // 10)
     modes: dict[str, Any] = {} if "modes" in request.model else {"modes_height": 6, "modes_width": 6}
-    equilibrium, constructor = build_family(
-        request,
-        in_channels=1,
-        state_channels=24,
-        out_channels=1,
-        **modes,
-        block_depth=2,
-        state_scale=0.5,
-        activation=F.gelu,
-        injection="inside",
-        coordinates=True,
-        padding=0.125,
-        decoder_width=48,
-        config=SolverConfig(tol=1e-3, backward_tol=1e-2),
-    )
-    objective = RelativeError(jacobian_weight=0.5)
+    equilibrium, constructor = build_field_model(request, in_channels=1, out_channels=1, **modes)
+    objective = RelativeError(equilibrium)
 
     def further(model: nn.Module) -> Metrics:
         """On the fine grid; and for a baseline, the training set's mean pressure."""
@@ -120,7 +94,7 @@ def darcy(request: Request) -> Iterator[Experiment]:
 
     def pictures(model: nn.Module) -> list[Fields]:
         return [
-            Fields(f"Pressure from permeability, on the {name}", u[:2], model(a[:2]).output, a[:2])
+            Fields(f"Pressure from permeability, on the {name}", u[:2], model(a[:2]), a[:2])
             for name, (a, u) in (("training grid", test), ("unseen finer grid", fine))
         ]
 
@@ -128,7 +102,7 @@ def darcy(request: Request) -> Iterator[Experiment]:
         Pressure(equilibrium),
         constructor,
         objective,
-        Recipe(epochs=20, learning_rate=1e-2, weight_decay=0.05),
+        field_recipe(epochs=20),
         Batches(x[:cut], y[:cut], size=16, shuffle=True, transform=_reflected),
         Batches(x[cut:], y[cut:], size=50),
         Batches(*test, size=50),

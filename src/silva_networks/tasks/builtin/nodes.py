@@ -118,9 +118,6 @@ class _LeastSquares(Objective):
         scores, labels = self.predict(model, batch)
         return {"accuracy": scores.argmax(1) == labels, "loss": self._errors(scores, labels)}
 
-    def rank(self, metrics: Metrics) -> tuple[float, ...]:
-        return (-metrics["loss"],)  # Accuracy on some sixty nodes is too noisy to choose by.
-
 
 def _page_features(x: Tensor, edges: Tensor, known: Tensor, labels: Tensor, neighbours: float) -> Tensor:
     """A page's words, weighted by how well they separate the `known` pages' one-hot `labels`; then the
@@ -202,4 +199,6 @@ def classify(request: Request) -> Iterator[Experiment]:
                 "preprocessing": {k: v for k, v in asdict(setting).items() if k != "recipe"},
             },
             partial(_baselines, x, labels, parts),
+            # Accuracy on some sixty web pages is too noisy to choose by.
+            select_by="loss" if request.task in _WEB_PAGES else "metric",
         )

@@ -42,3 +42,15 @@ def validated(record: Record) -> str:
 def history(record: Record, name: str) -> list[list[float | None]]:
     """For each split, the value in each epoch."""
     return [[epoch.get(name) for epoch in split["history"]] for split in record["splits"]]
+
+
+def verdict(record: Record) -> tuple[str, str, float] | None:
+    """How the model stands to its best baseline, with that one's name and score."""
+    headline = record["headline"]
+    sign, own = 1 if headline["higher_is_better"] else -1, record["metrics"][headline["metric"]]
+    known = {name: value for name, value in headline["baselines"].items() if value is not None}
+    if own is None or not known:
+        return None
+    best = max(known, key=lambda name: sign * known[name])
+    lead = sign * (own - known[best])
+    return "better than" if lead > 0 else "worse than" if lead < 0 else "level with", best, known[best]

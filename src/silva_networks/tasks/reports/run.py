@@ -69,7 +69,7 @@ def run_page(
     return render(
         "run.html",
         record=record,
-        verdict=_verdict(record),
+        verdict=results.verdict(record),
         sources=list(sources),
         scores={metric: [results.score(record, name) for name in row] for metric, row in names.items()},
         further={name: results.score(record, name) for name in record["metrics"] if name not in tabled},
@@ -79,15 +79,3 @@ def run_page(
         diagnosis=diagnosis,
         omissions=omissions,
     )
-
-
-def _verdict(record: Record) -> tuple[str, str, float] | None:
-    """How the model stands to its best baseline, with that one's name and score."""
-    headline = record["headline"]
-    sign, own = 1 if headline["higher_is_better"] else -1, record["metrics"][headline["metric"]]
-    known = {name: value for name, value in headline["baselines"].items() if value is not None}
-    if own is None or not known:
-        return None
-    best = max(known, key=lambda name: sign * known[name])
-    lead = sign * (own - known[best])
-    return "better than" if lead > 0 else "worse than" if lead < 0 else "level with", best, known[best]

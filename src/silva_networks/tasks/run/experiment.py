@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 import torch
 from torch import Tensor, nn
@@ -88,11 +89,6 @@ class Objective:
         """The metrics, from the means of `scores` over a whole split."""
         return means
 
-    def rank(self, metrics: Metrics) -> tuple[float, ...]:
-        """The epoch whose validation metrics rank highest is kept."""
-        score = metrics[self.headline]
-        return score if self.higher_is_better else -score, -metrics.get("loss", 0)
-
 
 class Batches:
     """Slices of tensors held in memory. A `DataLoader` would fetch and collate row by row.
@@ -135,6 +131,8 @@ class Experiment:
         pictures: For the report. Without them, a classifier gets its confusion matrix.
         notes: Lines for the user, shown before training.
         headline: The test metric that sums the run up, if it is not the objective's.
+        select_by: Which epoch is kept. `metric`: the best on validation by the objective's headline, with
+            ties broken by the loss. `loss`: the lowest validation `loss`, where the objective reports one.
     """
 
     model: nn.Module
@@ -150,6 +148,15 @@ class Experiment:
     pictures: Callable[[nn.Module], Sequence[Any]] | None = None
     notes: Sequence[str] = ()
     headline: str | None = None
+    select_by: Literal["metric", "loss"] = "metric"
+
+    def rank(self, metrics: Metrics) -> list[float]:
+        """A sort key for an epoch's validation metrics: the highest is kept, and NaN is the lowest."""
+        score = metrics[self.objective.headline]
+        keys = [score if self.objective.higher_is_better else -score, -metrics.get("loss", 0)]
+        if self.select_by == "loss" and "loss" in metrics:
+            del keys[0]
+        return [-math.inf if math.isnan(key) else key for key in keys]
 
 
 def experiments(request: Request) -> Iterator[Experiment]:

@@ -236,12 +236,9 @@ class _Learner(LightningModule):
         )
         standing.solves = merge_solves(standing.solves, solves)
         standing.epoch_loss, standing.epoch_solves = 0.0, merge_solves()
-        if not standing.best_epoch or self._rank(metrics) > self._rank(standing.best_metrics):
+        if not standing.best_epoch or experiment.rank(metrics) > experiment.rank(standing.best_metrics):
             standing.best_epoch, standing.best_metrics = len(standing.history), metrics
             self.best = _copied(self.model.state_dict())
-
-    def _rank(self, metrics: Metrics) -> list[float]:
-        return [-math.inf if math.isnan(key) else key for key in self.experiment.objective.rank(metrics)]
 
     def _drain(self) -> Solves:
         """This process's solves since the last call."""

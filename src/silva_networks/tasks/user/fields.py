@@ -12,14 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from ...solvers.config import SolverConfig
-from ...solvers.losses import jacobian_regularization
+from ..builtin.field_recipe import FieldObjective, build_field_model, field_recipe
 from ..catalog import Request, TaskError
 from ..reports.pictures import Fields
-from ..run.constructor import build_family, rebuild_family
-from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
+from ..run.constructor import rebuild_family
+from ..run.experiment import Batches, Experiment, Metrics
 from .arrays import channels_first, find_layouts, from_channels_first, open_arrays, real_array
 from .options import DataOptions
 from .splits import RULES, Split, divide
@@ -72,23 +70,16 @@ class Scaling:
         return from_channels_first(self.in_units(standard).numpy(), self.channels)
 
 
-class _FieldError(Objective):
-    """Each sample's error in standard units, so that all channels count, and a penalty on the block's
-    Jacobian that keeps it contracting. It reports ‖û − u‖₂ / ‖u‖₂ in the file's units."""
+class _FieldError(FieldObjective):
+    """Trains on the error in standard units, so that all channels count, and reports ‖û − u‖₂ / ‖u‖₂ in
+    the file's units."""
 
-    headline, higher_is_better = "relative_l2", False
+    def __init__(self, equilibrium: nn.Module, outputs: Scaling) -> None:
+        super().__init__(equilibrium)
+        self._outputs = outputs
 
-    def __init__(self, outputs: Scaling, jacobian_weight: float) -> None:
-        self._outputs, self.jacobian_weight = outputs, jacobian_weight
-
-    def loss(self, model: Any, batch: Any) -> Tensor:
-        inputs, truth = batch
-        result = model(inputs, return_result=True)
-        penalty = jacobian_regularization(
-            model.block, result.state[:4].detach(), args=(model.lift(inputs[:4]),)
-        )
-        errors = (result.output - truth).flatten(1).norm(dim=1) / math.sqrt(truth[0].numel())
-        return errors.mean() + self.jacobian_weight * penalty
+    def sample_losses(self, predicted: Tensor, truth: Tensor) -> Tensor:
+        return (predicted - truth).flatten(1).norm(dim=1) / math.sqrt(truth[0].numel())
 
     def scores(self, model: Any, batch: Any) -> dict[str, Tensor]:
         return self.errors(_outputs(model, batch[0]), batch[1])
@@ -182,22 +173,14 @@ def fields(request: Request) -> Iterator[Experiment]:
         split.note(rule),
     ]
     del x, y
-    model, constructor = build_family(
+    model, constructor = build_field_model(
         request,
         in_channels=len(inputs.mean),
-        state_channels=24,
         out_channels=len(outputs.mean),
         modes=tuple(min(_MODES[len(grid)], (size + 1) // 2) for size in grid),
-        block_depth=2,
-        state_scale=0.5,
-        activation=F.gelu,
-        injection="inside",
-        coordinates=True,
-        padding=0.125,
-        decoder_width=48,
-        config=SolverConfig(tol=1e-3, backward_tol=1e-2),
     )
-    objective, size = _FieldError(outputs, jacobian_weight=0.5), _batch_size(train[0])
+    objective = _FieldError(model, outputs)
+    size = _batch_size(train[0])
     batches = Batches(*train, size=min(size, 16, max(4, len(split.train) // 8)), shuffle=True)
 
     def files(model: nn.Module) -> dict[str, bytes]:
@@ -216,7 +199,7 @@ def fields(request: Request) -> Iterator[Experiment]:
         model,
         constructor,
         objective,
-        Recipe(min(100, max(3, round(900 / len(batches)))), learning_rate=1e-2, weight_decay=0.05),
+        field_recipe(epochs=min(100, max(3, round(900 / len(batches))))),
         batches,
         Batches(*validation, size=size),
         Batches(*test, size=size),

@@ -45,10 +45,6 @@ class TargetObjective(Objective):
         scale = self._target.scale
         return {"rmse": scale * math.sqrt(means["squared"]), "mae": scale * means["absolute"]}
 
-    def rank(self, metrics: Metrics) -> tuple[float, ...]:
-        # Accuracy on a few dozen rows is too coarse to choose by, and would favour the earliest epochs.
-        return (-metrics["loss" if self._target.classes else "rmse"],)
-
 
 def score(examples: Examples, rows: np.ndarray, predicted: np.ndarray) -> float:
     """The accuracy, or the root mean squared error."""

@@ -99,6 +99,7 @@ def table(request: Request) -> Iterator[Experiment]:
         files=files,
         pictures=lambda model: picture(examples, _outputs(model, *test[:2])),
         notes=examples.notes,
+        select_by="loss",  # Accuracy on a few dozen rows is too coarse, and would favour the earliest epochs.
     )
 
 
