@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from .._torch import kernels
 from ..solvers.checks import check_shape
 from ..solvers.problem import Problem
+from .gate import is_unmodified
 from .linear import LinearMap, is_large, large_empty
 
 Activation = Callable[[Tensor], Tensor]
@@ -55,6 +56,8 @@ _KNOWN: dict[object, Elementwise] = {
 def known_activation(activation: Activation) -> Elementwise | None:
     if isinstance(activation, Elementwise):
         return activation
+    if isinstance(activation, nn.Module) and not is_unmodified(activation, type(activation)):
+        return None
     key = type(activation) if isinstance(activation, nn.Module) else activation
     return next((known for other, known in _KNOWN.items() if other is key), None)
 

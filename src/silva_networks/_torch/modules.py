@@ -1,0 +1,62 @@
+"""Reads of `nn.Module`'s private state: PyTorch has no public way to list a module's hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules import module as registry
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a forward or backward hook is registered on `module` itself."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def global_hooks() -> list[Any]:
+    """The hooks that run for every module, as `register_module_forward_hook` installs them."""
+    return [
+        *registry._global_forward_hooks.values(),
+        *registry._global_forward_pre_hooks.values(),
+        *registry._global_backward_hooks.values(),
+        *registry._global_backward_pre_hooks.values(),
+    ]
+
+
+def children(module: nn.Module) -> Iterable[nn.Module]:
+    """Like `module.children()`, in a third of the time, and with a shared child listed each time."""
+    return [child for child in module._modules.values() if child is not None]
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    """The sorted names of the module's own parameters. Tied ones are all listed."""
+    return sorted(name for name, parameter in module._parameters.items() if parameter is not None)
+
+
+def snapshot(module: Module, *only: str) -> Module:
+    """An unmodified module, or `only` these children of it, on differentiable copies of its weights.
+
+    A trusted map may be called during backward, when the originals may have been rebound or changed.
+    Convolutions get their kernels with channels last, which each call would otherwise arrange.
+    `copy.deepcopy` would cut the copies from the graph.
+    """
+    submodules: Any = module._modules
+    weights = {
+        name: weight.clone(memory_format=torch.channels_last if weight.ndim == 4 else torch.preserve_format)
+        if weight is not None
+        else None
+        for name, weight in module._parameters.items()
+    }
+    copy = object.__new__(type(module))
+    parts = {name: snapshot(submodules[name]) for name in only or submodules}
+    vars(copy).update(vars(module), _parameters=weights, _modules=parts)
+    return copy

@@ -1,0 +1,136 @@
+"""The one gate in front of every fast path and certificate.
+
+A fast path computes with a module's weights instead of calling it, and a certificate reasons from
+them. Both are right only while the module does what its class says, which is decided here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FunctionType
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from .._torch.modes import is_transformed
+from .._torch.modules import children, global_hooks, has_hooks, parameter_names
+from ..solvers.config import SolverConfig
+
+Fingerprint = tuple[object, ...]
+Expected = type[nn.Module] | Fingerprint | Callable[..., object] | None
+
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_methods: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
+_enabled = True  # Not per thread, because backward may run on a device's own thread.
+
+
+def can_bypass(part: object, expected: Expected, *, recurse: bool = True) -> bool:
+    """Whether a fast path may stand in for `part`: it `is_unmodified`, and `fast_paths_allowed`."""
+    return fast_paths_allowed() and is_unmodified(part, expected, recurse=recurse)
+
+
+def is_unmodified(part: object, expected: Expected, *, recurse: bool = True) -> bool:
+    """Whether `part` computes just what `expected` says. Certificates ask this.
+
+    A module must have no hook (which is how pruning works), no parametrisation, no method replaced
+    on the instance and no active dropout. No global module hook may be installed.
+
+    Args:
+        part: A module, a tuple of modules (for a fingerprint), or a bound method.
+        expected: The module's exact class, and then its submodules must be of PyTorch's or this
+            library's own classes. Or the `fingerprint` that it had when it was built, which also
+            catches a submodule swapped for another of those. Or, for a method, the function that
+            must not have been overridden. `None` matches nothing.
+        recurse: False, with a class, when the fast path still calls the submodules.
+    """
+    # The solver and the diagnostics install global hooks of their own, which only listen.
+    if not all(map(_is_ours, global_hooks())):
+        return False
+    if isinstance(expected, type):
+        return type(part) is expected and isinstance(part, nn.Module) and _is_standard(part, recurse)
+    if isinstance(expected, tuple):
+        modules = part if isinstance(part, tuple) else (part,)
+        return fingerprint(*modules) == expected and all(map(_is_untouched_throughout, modules))
+    return expected is not None and getattr(part, "__func__", None) is expected
+
+
+def fingerprint(*modules: object) -> Fingerprint:
+    """A value that changes when any part of `modules` is replaced by another kind, or reconfigured."""
+    return tuple(
+        (type(module), module.extra_repr(), parameter_names(module), fingerprint(*children(module)))
+        if isinstance(module, nn.Module)
+        else None
+        for module in modules
+    )
+
+
+def fast_paths_allowed(like: Tensor | None = None) -> bool:
+    """Whether this is ordinary eager PyTorch: no `torch.func` transform, export or autocast.
+
+    Args:
+        like: For a fast path that needs at least single precision, a tensor that it would work on.
+    """
+    if not _enabled or is_transformed() or any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)):
+        return False
+    return like is None or like.element_size() >= 4
+
+
+def can_skip_steps(config: SolverConfig, like: Tensor | None = None) -> bool:
+    """Whether a family may start from a closed form, or take other steps than its map's.
+
+    It may not when the user chose the solver or counts its steps, or the gradient is made from them.
+    """
+    counted = config.max_iter is not None or config.indexing or config.follows_steps
+    return config.solver == "auto" and not counted and fast_paths_allowed(like)
+
+
+@contextmanager
+def fast_paths_off() -> Iterator[None]:
+    """Makes every family iterate its plain equation, for tests and measurements. Certificates stay."""
+    global _enabled
+    before = _enabled
+    _enabled = False
+    try:
+        yield
+    finally:
+        _enabled = before
+
+
+def _is_ours(thing: object) -> bool:
+    return (getattr(thing, "__module__", None) or "").startswith("silva_networks.")
+
+
+def _is_standard(module: nn.Module, recurse: bool) -> bool:
+    return _is_untouched(module) and (
+        not recurse
+        or all(_has_known_class(child) and _is_standard(child, True) for child in children(module))
+    )
+
+
+def _has_known_class(module: nn.Module) -> bool:
+    """A parametrised module fails this too: its class is made in `torch.nn.utils.parametrize`."""
+    return _is_ours(type(module)) or type(module).__module__.startswith("torch.nn.modules.")
+
+
+def _is_untouched_throughout(module: object) -> bool:
+    if not isinstance(module, nn.Module):
+        return module is None
+    return _is_untouched(module) and all(map(_is_untouched_throughout, children(module)))
+
+
+def _is_untouched(module: nn.Module) -> bool:
+    kind = type(module)
+    if kind not in _methods:
+        _methods[kind] = frozenset(
+            name for name in dir(kind) if isinstance(getattr(kind, name), FunctionType)
+        )
+    return not has_hooks(module) and _methods[kind].isdisjoint(vars(module)) and not _drops_out(module)
+
+
+def _drops_out(module: nn.Module) -> bool:
+    if isinstance(module, nn.MultiheadAttention):
+        return module.training and module.dropout > 0
+    return module.training and isinstance(module, _DROPOUTS) and module.p > 0
