@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
 
 import torch
 
@@ -42,3 +44,8 @@ class Case:
 
     def __str__(self):
         return f"{self.family}-{self.label}"
+
+
+def all_cases():
+    files = sorted((Path(__file__).parent / "cases").glob("*.py"))
+    return [case for path in files for case in import_module(f"cases.{path.stem}").CASES]
