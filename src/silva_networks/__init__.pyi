@@ -39,8 +39,10 @@ from .diagnostics import Diagnosis as Diagnosis
 from .diagnostics import diagnose as diagnose
 from .families.dae import SILVADAEOutput as SILVADAEOutput
 from .families.dae import SILVAImplicitDAEStep as SILVAImplicitDAEStep
-from .families.delta import SILVADeltaEquilibrium as SILVADeltaEquilibrium
-from .families.delta import SILVADeltaEquilibriumOutput as SILVADeltaEquilibriumOutput
+from .families.delta.cache import SILVADeltaOperator as SILVADeltaOperator
+from .families.delta.cache import SILVADeltaOperatorStats as SILVADeltaOperatorStats
+from .families.delta.model import SILVADeltaEquilibrium as SILVADeltaEquilibrium
+from .families.delta.model import SILVADeltaEquilibriumOutput as SILVADeltaEquilibriumOutput
 from .families.deq import DEQLayer as DEQLayer
 from .families.diffusion.inversion import SILVADiffusionInversion as SILVADiffusionInversion
 from .families.diffusion.model import SILVADiffusionEquilibrium as SILVADiffusionEquilibrium
@@ -67,9 +69,9 @@ from .families.infinite_graph import SILVAEfficientGraphOutput as SILVAEfficient
 from .families.infinite_graph import (
     SILVAEfficientInfiniteGraphEquilibrium as SILVAEfficientInfiniteGraphEquilibrium,
 )
-from .families.monotone import SILVAMonotoneDenseOperator as SILVAMonotoneDenseOperator
-from .families.monotone import SILVAMonotoneOperatorEquilibrium as SILVAMonotoneOperatorEquilibrium
-from .families.monotone import SILVAMonotoneOperatorOutput as SILVAMonotoneOperatorOutput
+from .families.monotone.model import SILVAMonotoneDenseOperator as SILVAMonotoneDenseOperator
+from .families.monotone.model import SILVAMonotoneOperatorEquilibrium as SILVAMonotoneOperatorEquilibrium
+from .families.monotone.model import SILVAMonotoneOperatorOutput as SILVAMonotoneOperatorOutput
 from .families.monotone_graph import SILVAMonotoneGraphEquilibrium as SILVAMonotoneGraphEquilibrium
 from .families.monotone_graph import SILVAMonotoneGraphOutput as SILVAMonotoneGraphOutput
 from .families.monotone_graph import SILVAMonotoneGraphTransition as SILVAMonotoneGraphTransition
@@ -80,9 +82,9 @@ from .families.multiscale_graph import (
     SILVAMultiscaleGraphImplicitNetwork as SILVAMultiscaleGraphImplicitNetwork,
 )
 from .families.multiscale_graph import SILVAMultiscaleGraphOutput as SILVAMultiscaleGraphOutput
-from .families.non_euclidean import SILVANonEuclideanDenseOperator as SILVANonEuclideanDenseOperator
-from .families.non_euclidean import SILVANonEuclideanEquilibrium as SILVANonEuclideanEquilibrium
-from .families.non_euclidean import SILVANonEuclideanOutput as SILVANonEuclideanOutput
+from .families.non_euclidean.model import SILVANonEuclideanDenseOperator as SILVANonEuclideanDenseOperator
+from .families.non_euclidean.model import SILVANonEuclideanEquilibrium as SILVANonEuclideanEquilibrium
+from .families.non_euclidean.model import SILVANonEuclideanOutput as SILVANonEuclideanOutput
 from .families.physics_graph import SILVAGraphConvectionDiffusion as SILVAGraphConvectionDiffusion
 from .families.physics_graph import SILVAPhysicsGraphOutput as SILVAPhysicsGraphOutput
 from .families.physics_graph import SILVAPhysicsGuidedGraphDEQ as SILVAPhysicsGuidedGraphDEQ
@@ -93,15 +95,17 @@ from .families.physics_informed import SILVAPhysicsLoss as SILVAPhysicsLoss
 from .families.poisson.model import SILVABurgMirrorTransition as SILVABurgMirrorTransition
 from .families.poisson.model import SILVAPoissonMirrorEquilibrium as SILVAPoissonMirrorEquilibrium
 from .families.poisson.model import SILVAPoissonMirrorOutput as SILVAPoissonMirrorOutput
-from .families.positive_concave import SILVAPositiveConcaveEquilibrium as SILVAPositiveConcaveEquilibrium
-from .families.positive_concave import SILVAPositiveConcaveOutput as SILVAPositiveConcaveOutput
-from .families.positive_concave import SILVAPositiveConcaveTransition as SILVAPositiveConcaveTransition
+from .families.positive_concave.model import (
+    SILVAPositiveConcaveEquilibrium as SILVAPositiveConcaveEquilibrium,
+)
+from .families.positive_concave.model import SILVAPositiveConcaveOutput as SILVAPositiveConcaveOutput
+from .families.positive_concave.model import SILVAPositiveConcaveTransition as SILVAPositiveConcaveTransition
 from .families.registry import available_silva_families as available_silva_families
 from .families.registry import build_scaled_silva as build_scaled_silva
 from .families.registry import silva_equilibrium_model as silva_equilibrium_model
 from .families.sequence.model import SILVASequenceDEQ as SILVASequenceDEQ
 from .families.sequence.model import SILVASequenceOutput as SILVASequenceOutput
-from .families.silva import SILVALayer as SILVALayer
+from .families.silva.model import SILVALayer as SILVALayer
 from .families.transformer.model import SILVAGenerativeEquilibriumOutput as SILVAGenerativeEquilibriumOutput
 from .families.transformer.model import (
     SILVAGenerativeEquilibriumTransformer as SILVAGenerativeEquilibriumTransformer,
@@ -109,8 +113,6 @@ from .families.transformer.model import (
 from .families.transformer.model import silva_distillation_loss as silva_distillation_loss
 from .operators.attention import SILVAInjectedSelfAttention as SILVAInjectedSelfAttention
 from .operators.convolution import SILVAMonotoneConvOperator as SILVAMonotoneConvOperator
-from .operators.delta import SILVADeltaOperator as SILVADeltaOperator
-from .operators.delta import SILVADeltaOperatorStats as SILVADeltaOperatorStats
 from .operators.graph import SILVAGraph as SILVAGraph
 from .operators.imaging import periodic_blur as periodic_blur
 from .operators.imaging import poisson_kl as poisson_kl

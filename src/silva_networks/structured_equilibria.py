@@ -1,25 +1,25 @@
 """The structured families under one module path. Each is defined elsewhere and exported at the top."""
 
-from .families.delta import SILVADeltaEquilibrium, SILVADeltaEquilibriumOutput
+from .families.delta.cache import SILVADeltaOperator, SILVADeltaOperatorStats
+from .families.delta.model import SILVADeltaEquilibrium, SILVADeltaEquilibriumOutput
 from .families.infinite_graph import SILVAEfficientGraphOutput, SILVAEfficientInfiniteGraphEquilibrium
-from .families.monotone import (
+from .families.monotone.model import (
     SILVAMonotoneDenseOperator,
     SILVAMonotoneOperatorEquilibrium,
     SILVAMonotoneOperatorOutput,
 )
 from .families.multiscale_graph import SILVAMultiscaleGraphImplicitNetwork, SILVAMultiscaleGraphOutput
-from .families.non_euclidean import (
+from .families.non_euclidean.model import (
     SILVANonEuclideanDenseOperator,
     SILVANonEuclideanEquilibrium,
     SILVANonEuclideanOutput,
 )
-from .families.positive_concave import (
+from .families.positive_concave.model import (
     SILVAPositiveConcaveEquilibrium,
     SILVAPositiveConcaveOutput,
     SILVAPositiveConcaveTransition,
 )
 from .operators.convolution import SILVAMonotoneConvOperator
-from .operators.delta import SILVADeltaOperator, SILVADeltaOperatorStats
 from .operators.propagation import SILVAGraphSpectrum, silva_normalized_gram
 
 __all__ = [

@@ -34,32 +34,32 @@ class Family:
 
 
 FAMILIES = (
-    Family("silva_layer", "silva:SILVALayer", "z = σ(S(x) + H(z) + L(z) + G(z))"),
+    Family("silva_layer", "silva.model:SILVALayer", "z = σ(S(x) + H(z) + L(z) + G(z))"),
     Family("silva_image_layer", "image:SILVAImageLayer", "z = tanh(S(x) + L(z) + G(mean z)), on pixels"),
     Family(
         "silva_monotone_operator_equilibrium",
-        "monotone:SILVAMonotoneOperatorEquilibrium",
+        "monotone.model:SILVAMonotoneOperatorEquilibrium",
         "z = prox(Wz + Ux + b)",
         guarantee="I − W is strongly monotone",
         aliases=("mondeq", "monotone_operator_deq"),
     ),
     Family(
         "silva_positive_concave_equilibrium",
-        "positive_concave:SILVAPositiveConcaveEquilibrium",
+        "positive_concave.model:SILVAPositiveConcaveEquilibrium",
         "z = σ(W₊z + x₊)",
         guarantee="the map is positive and concave",
         aliases=("pcdeq", "positive_concave_deq"),
     ),
     Family(
         "silva_non_euclidean_equilibrium",
-        "non_euclidean:SILVANonEuclideanEquilibrium",
+        "non_euclidean.model:SILVANonEuclideanEquilibrium",
         "z = σ(Wz + Ux + b)",
         guarantee="W's weighted ℓ∞ measure is under 1",
         aliases=("nemon", "non_euclidean_deq"),
     ),
     Family(
         "silva_delta_equilibrium",
-        "delta:SILVADeltaEquilibrium",
+        "delta.model:SILVADeltaEquilibrium",
         "z = σ(Wz + Ux), with Wz updated from changes",
         aliases=("deltadeq", "delta_deq"),
     ),

@@ -8,10 +8,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from .._torch.modes import is_transformed, largest
-from .._torch.sharding import check_local
-from ..operators.delta import DeltaCache, SILVADeltaOperator, SILVADeltaOperatorStats
-from ..operators.layer import (
+from ..._torch.modes import is_transformed, largest
+from ..._torch.sharding import check_local
+from ...operators.layer import (
     CONVOLUTIONS,
     Activation,
     check_inputs,
@@ -21,13 +20,14 @@ from ..operators.layer import (
     layer_problem,
     pointwise,
 )
-from ..operators.linear import Dense
-from ..operators.shortcuts import with_linear_part_inverted
-from ..solvers.checks import check_counts, check_number, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.problem import Iteration, Problem
-from ..solvers.solve import solve
-from .outputs import EquilibriumOutput
+from ...operators.linear import Dense
+from ...operators.shortcuts import with_linear_part_inverted
+from ...solvers.checks import check_counts, check_number, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.problem import Iteration, Problem
+from ...solvers.solve import solve
+from ..outputs import EquilibriumOutput
+from .cache import DeltaCache, SILVADeltaOperator, SILVADeltaOperatorStats
 
 _NOT_UNROLLED = (
     "The delta cache changes from step to step, so its solve cannot be unrolled. Use "

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..operators.branches import NAMED_BRANCHES, Branch
-from ..operators.graph import Graph
-from ..operators.layer import Activation, initial_state, is_plain, layer_problem
-from ..operators.linear import Dense, LinearMap, Sum
-from ..solvers.checks import check_choice, check_counts, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.problem import Problem
-from ..solvers.solve import solve
+from ...operators.graph import Graph
+from ...operators.layer import Activation, initial_state, is_plain, layer_problem
+from ...operators.linear import Dense, LinearMap, Sum
+from ...solvers.checks import check_choice, check_counts, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.problem import Problem
+from ...solvers.solve import solve
+from .layers import NAMED_BRANCHES, Branch
 
 
 class SILVALayer(nn.Module):

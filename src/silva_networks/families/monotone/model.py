@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._torch.kernels import product
-from .._torch.modes import full_precision, is_transformed, largest, uncompiled
-from ..operators.convolution import SILVAMonotoneConvOperator, prepare_monotone
-from ..operators.layer import Activation, check_inputs, is_plain, pointwise
-from ..operators.linear import Dense, FunctionMap, add_identity_, at_least_float32, definite_inverse
-from ..operators.splitting import SPLITTINGS, MonotoneOperator, monotone_problem
-from ..solvers.checks import check_choice, check_counts, check_number, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.result import SolverResult
-from ..solvers.solve import solve
-from .outputs import EquilibriumOutput, Lazy
+from ..._torch.kernels import product
+from ..._torch.modes import full_precision, is_transformed, largest, uncompiled
+from ...operators.convolution import SILVAMonotoneConvOperator, prepare_monotone
+from ...operators.layer import Activation, check_inputs, is_plain, pointwise
+from ...operators.linear import Dense, FunctionMap, add_identity_, at_least_float32, definite_inverse
+from ...operators.splitting import SPLITTINGS, MonotoneOperator, monotone_problem
+from ...solvers.checks import check_choice, check_counts, check_number, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.result import SolverResult
+from ...solvers.solve import solve
+from ..outputs import EquilibriumOutput, Lazy
 
 
 def _monotone(a: Tensor, b: Tensor, shift: float) -> Tensor:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..solvers.checks import check_shape
-from .attention import fused_attention
-from .graph import Graph, Propagation, SILVAGraph, check_features
-from .layer import is_plain
-from .linear import Dense, FunctionMap, LinearMap
-from .pooling import check_batch, pool
+from ...operators.attention import fused_attention
+from ...operators.graph import Graph, Propagation, SILVAGraph, check_features
+from ...operators.layer import is_plain
+from ...operators.linear import Dense, FunctionMap, LinearMap
+from ...operators.pooling import check_batch, pool
+from ...solvers.checks import check_shape
 
 Field = Callable[[Tensor], Tensor]
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._torch.modes import largest
-from ..solvers.problem import UNKNOWN_GAIN, Iteration, Map, Problem
-from .layer import RELU, Activation, known_activation, layer_problem
-from .linear import Dense, LinearMap, add_identity_, at_least_float32
+from ..._torch.modes import largest
+from ...operators.layer import RELU, Activation, known_activation, layer_problem
+from ...operators.linear import Dense, LinearMap, add_identity_, at_least_float32
+from ...solvers.problem import UNKNOWN_GAIN, Iteration, Map, Problem
 
 
 def _majorant(matrix: Tensor) -> Tensor:

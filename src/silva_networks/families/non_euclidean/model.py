@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._torch.modes import largest
-from ..operators.contraction import Contraction, DenseContraction, weighted_measure
-from ..operators.layer import Activation, check_inputs, is_plain
-from ..operators.linear import FunctionMap, at_least_float32
-from ..solvers.checks import check_counts, check_number, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.solve import solve
-from .outputs import EquilibriumOutput, Lazy
+from ..._torch.modes import largest
+from ...operators.layer import Activation, check_inputs, is_plain
+from ...operators.linear import FunctionMap, at_least_float32
+from ...solvers.checks import check_counts, check_number, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.solve import solve
+from ..outputs import EquilibriumOutput, Lazy
+from .fast import Contraction, DenseContraction, weighted_measure
 
 
 class SILVANonEuclideanDenseOperator(nn.Module):

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._torch.kernels import product
-from ..solvers.checks import check_number, check_shape
-from .layer import CONVOLUTIONS, is_plain
+from ..._torch.kernels import product
+from ...operators.layer import CONVOLUTIONS, is_plain
+from ...solvers.checks import check_number, check_shape
 
 _DENSE = 0.7  # Beyond this share of the work, picking it out does not pay.
 _READ = 6  # Fetching a weight from memory costs about this many multiplications by it.

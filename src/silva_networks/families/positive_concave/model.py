@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._torch.modes import is_transformed
-from ..operators.convolution import Convolution, check_kernel_size
-from ..operators.layer import (
+from ..._torch.modes import is_transformed
+from ...operators.convolution import Convolution, check_kernel_size
+from ...operators.layer import (
     Activation,
     Elementwise,
     check_inputs,
@@ -24,13 +24,13 @@ from ..operators.layer import (
     nonnegative,
     pointwise,
 )
-from ..operators.linear import Dense, LinearMap
-from ..operators.shortcuts import with_rank_one_start
-from ..solvers.checks import check_choice, check_counts, check_number, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.problem import Problem
-from ..solvers.solve import solve
-from .outputs import EquilibriumOutput, Lazy
+from ...operators.linear import Dense, LinearMap
+from ...operators.shortcuts import with_rank_one_start
+from ...solvers.checks import check_choice, check_counts, check_number, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.problem import Problem
+from ...solvers.solve import solve
+from ..outputs import EquilibriumOutput, Lazy
 
 _SPACE_AXES = {"linear": 0, "conv2d": 2}
 _VARIANTS = {1: ("tanh", "softsign", "relu6"), 2: ("sigmoid",)}
