@@ -65,17 +65,17 @@ from .families.homotopy import SILVAHomotopyOutput as SILVAHomotopyOutput
 from .families.image import SILVAImageLayer as SILVAImageLayer
 from .families.implicit_graph import SILVAGraphEquilibriumOutput as SILVAGraphEquilibriumOutput
 from .families.implicit_graph import SILVAImplicitGraphNetwork as SILVAImplicitGraphNetwork
-from .families.infinite_graph import SILVAEfficientGraphOutput as SILVAEfficientGraphOutput
-from .families.infinite_graph import (
+from .families.infinite_graph.model import SILVAEfficientGraphOutput as SILVAEfficientGraphOutput
+from .families.infinite_graph.model import (
     SILVAEfficientInfiniteGraphEquilibrium as SILVAEfficientInfiniteGraphEquilibrium,
 )
 from .families.monotone.model import SILVAMonotoneDenseOperator as SILVAMonotoneDenseOperator
 from .families.monotone.model import SILVAMonotoneOperatorEquilibrium as SILVAMonotoneOperatorEquilibrium
 from .families.monotone.model import SILVAMonotoneOperatorOutput as SILVAMonotoneOperatorOutput
-from .families.monotone_graph import SILVAMonotoneGraphEquilibrium as SILVAMonotoneGraphEquilibrium
-from .families.monotone_graph import SILVAMonotoneGraphOutput as SILVAMonotoneGraphOutput
-from .families.monotone_graph import SILVAMonotoneGraphTransition as SILVAMonotoneGraphTransition
-from .families.monotone_graph import normalized_laplacian_field as normalized_laplacian_field
+from .families.monotone_graph.model import SILVAMonotoneGraphEquilibrium as SILVAMonotoneGraphEquilibrium
+from .families.monotone_graph.model import SILVAMonotoneGraphOutput as SILVAMonotoneGraphOutput
+from .families.monotone_graph.model import SILVAMonotoneGraphTransition as SILVAMonotoneGraphTransition
+from .families.monotone_graph.model import normalized_laplacian_field as normalized_laplacian_field
 from .families.multiscale.model import SILVAMultiscaleDEQ as SILVAMultiscaleDEQ
 from .families.multiscale.model import SILVAMultiscaleOutput as SILVAMultiscaleOutput
 from .families.multiscale_graph import (

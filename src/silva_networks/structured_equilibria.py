@@ -2,7 +2,7 @@
 
 from .families.delta.cache import SILVADeltaOperator, SILVADeltaOperatorStats
 from .families.delta.model import SILVADeltaEquilibrium, SILVADeltaEquilibriumOutput
-from .families.infinite_graph import SILVAEfficientGraphOutput, SILVAEfficientInfiniteGraphEquilibrium
+from .families.infinite_graph.model import SILVAEfficientGraphOutput, SILVAEfficientInfiniteGraphEquilibrium
 from .families.monotone.model import (
     SILVAMonotoneDenseOperator,
     SILVAMonotoneOperatorEquilibrium,

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.modules import module as registry
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a forward or backward hook is registered on `module` itself."""
+def has_hooks(module: nn.Module, besides: Sized = ()) -> bool:
+    """Whether `module` itself has a forward or backward hook, `besides` these forward pre-hooks."""
     return bool(
         module._forward_hooks
-        or module._forward_pre_hooks
+        or len(module._forward_pre_hooks) > len(besides)
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def weight_hooks(module: nn.Module) -> list[Any]:
+    """The pre-hooks with which pruning and the older weight norms recompute a weight at each call."""
+    kinds = (BasePruningMethod, SpectralNorm, WeightNorm)
+    return [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, kinds)]
 
 
 def global_hooks() -> list[Any]:

@@ -72,7 +72,7 @@ FAMILIES = (
     ),
     Family(
         "silva_monotone_graph_equilibrium",
-        "monotone_graph:SILVAMonotoneGraphEquilibrium",
+        "monotone_graph.model:SILVAMonotoneGraphEquilibrium",
         "Z = σ(GZWᵀ + B(X))",
         guarantee="I − G⊗W is strongly monotone in a node-weighted norm, or the graph is refused",
         aliases=("mignn", "monotone_ignn", "monotone_graph_deq"),
@@ -80,7 +80,7 @@ FAMILIES = (
     ),
     Family(
         "silva_efficient_infinite_graph",
-        "infinite_graph:SILVAEfficientInfiniteGraphEquilibrium",
+        "infinite_graph.model:SILVAEfficientInfiniteGraphEquilibrium",
         "Z = γSᵀZ g(F) + X",
         guarantee="a positive spectral margin, or the graph is refused",
         aliases=("eignn", "efficient_infinite_graph"),

@@ -13,9 +13,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .._torch.modes import is_transformed
-from .._torch.modules import children, global_hooks, has_hooks, parameter_names
+from .._torch.modules import children, global_hooks, has_hooks, parameter_names, weight_hooks
 from ..solvers.config import SolverConfig
 
 Fingerprint = tuple[object, ...]
@@ -55,6 +56,27 @@ def is_unmodified(part: object, expected: Expected, *, recurse: bool = True) -> 
         modules = part if isinstance(part, tuple) else (part,)
         return fingerprint(*modules) == expected and all(map(_is_untouched_throughout, modules))
     return expected is not None and getattr(part, "__func__", None) is expected
+
+
+def is_linear(module: object) -> bool:
+    """Whether `module` is an `nn.Linear` that computes with its `current_weight` and its bias alone.
+
+    This is wider than `is_unmodified`: the weight may be pruned, normalised or parametrised.
+    """
+    return (
+        isinstance(module, nn.Linear)
+        and type_before_parametrizations(module) is nn.Linear
+        and "forward" not in vars(module)
+        and not has_hooks(module, besides=weight_hooks(module))
+        and all(map(_is_ours, global_hooks()))
+    )
+
+
+def current_weight(module: nn.Module, name: str = "weight") -> Tensor:
+    """The weight that a call would use now. Pruning leaves the attribute stale until the next call."""
+    for hook in weight_hooks(module):
+        hook(module, ())
+    return getattr(module, name)
 
 
 def fingerprint(*modules: object) -> Fingerprint:

@@ -8,11 +8,11 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from .._torch.modes import full_precision, largest
-from ..solvers.config import SolverConfig
-from .graph import Propagation, SILVAGraph
-from .linear import Dense, LinearMap, at_least_float32, spectral_norm
-from .splitting import MonotoneOperator
+from ..._torch.modes import full_precision, largest
+from ...operators.graph import Propagation, SILVAGraph
+from ...operators.linear import Dense, LinearMap, at_least_float32, spectral_norm
+from ...operators.splitting import MonotoneOperator
+from ...solvers.config import SolverConfig
 
 _MILD_NORM = 1.4  # Up to here plain steps are cheapest, since G and the prox's slope are mostly under 1.
 _CAREFUL_STEPS = 64

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._torch.modes import full_precision, uncompiled
-from .._torch.sharding import check_local
-from ..operators.graph import Graph, SILVAGraph, check_features, graph_problem
-from ..operators.graph_splitting import GraphMonotoneOperator, half_laplacian
-from ..operators.layer import RELU, Activation, initial_state, is_plain, known_activation
-from ..operators.linear import Dense, LowRank, at_least_float32
-from ..operators.splitting import SPLITTINGS, monotone_problem
-from ..solvers.checks import check_choice, check_counts, check_number, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.problem import Problem
-from ..solvers.solve import solve
-from .outputs import EquilibriumOutput, Lazy
+from ..._torch.modes import full_precision, uncompiled
+from ..._torch.sharding import check_local
+from ...operators.graph import Graph, SILVAGraph, check_features, graph_problem
+from ...operators.layer import RELU, Activation, initial_state, is_plain, known_activation
+from ...operators.linear import Dense, LowRank, at_least_float32
+from ...operators.splitting import SPLITTINGS, monotone_problem
+from ...solvers.checks import check_choice, check_counts, check_number, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.problem import Problem
+from ...solvers.solve import solve
+from ..outputs import EquilibriumOutput, Lazy
+from .fast import GraphMonotoneOperator, half_laplacian
 
 
 def _adjacency(edges: Graph, like: Tensor, edge_weight: Tensor | None) -> SILVAGraph:

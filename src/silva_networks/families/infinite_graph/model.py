@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch.modes import is_transformed, uncompiled
-from ..operators.graph import Graph, SILVAGraph, check_features
-from ..operators.layer import nonnegative
-from ..operators.propagation import (
+from ..._torch.modes import is_transformed, uncompiled
+from ...operators.graph import Graph, SILVAGraph, check_features
+from ...operators.layer import nonnegative
+from ...operators.propagation import (
     LinearPropagation,
     SILVAGraphSpectrum,
     as_operator,
@@ -20,10 +20,10 @@ from ..operators.propagation import (
     graph_spectrum,
     silva_normalized_gram,
 )
-from ..solvers.checks import check_choice, check_counts, check_number, check_shape
-from ..solvers.config import SolverConfig, resolve_config
-from ..solvers.solve import solve
-from .outputs import EquilibriumOutput, Lazy
+from ...solvers.checks import check_choice, check_counts, check_number, check_shape
+from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.solve import solve
+from ..outputs import EquilibriumOutput, Lazy
 
 
 @dataclass

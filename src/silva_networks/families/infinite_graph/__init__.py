@@ -1,0 +1,1 @@
+"""Efficient infinite-depth graph networks."""
