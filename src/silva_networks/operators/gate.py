@@ -28,9 +28,14 @@ _methods: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
 _enabled = True  # Not per thread, because backward may run on a device's own thread.
 
 
-def can_bypass(part: object, expected: Expected, *, recurse: bool = True) -> bool:
-    """Whether a fast path may stand in for `part`: it `is_unmodified`, and `fast_paths_allowed`."""
-    return fast_paths_allowed() and is_unmodified(part, expected, recurse=recurse)
+def can_bypass(part: object, expected: Expected, *, recurse: bool = True, traceable: bool = False) -> bool:
+    """Whether a fast path may stand in for `part`: it `is_unmodified`, and `fast_paths_allowed`.
+
+    A `traceable` fast path uses only ordinary operations, so it may also run under `torch.func`,
+    export and autocast.
+    """
+    allowed = _enabled if traceable else fast_paths_allowed()
+    return allowed and is_unmodified(part, expected, recurse=recurse)
 
 
 def is_unmodified(part: object, expected: Expected, *, recurse: bool = True) -> bool:

@@ -1,0 +1,42 @@
+"""Autograd's own backward kernels, which have no public names.
+
+A hand-written backward pass calls each in place of the several operations of its formula.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+
+def softmax_backward(grad: Tensor, weights: Tensor) -> Tensor:
+    """The gradient of the scores, where `weights = scores.softmax(-1)` has the gradient `grad`."""
+    return torch._softmax_backward_data(grad, weights, -1, weights.dtype)
+
+
+def gelu_backward(grad: Tensor, inputs: Tensor) -> Tensor:
+    """The gradient of `inputs`, where `F.gelu(inputs)` has the gradient `grad`."""
+    return torch.ops.aten.gelu_backward.default(grad, inputs)
+
+
+def layer_norm_with_pullback(norm: nn.LayerNorm) -> Callable[[Tensor], tuple[Tensor, Callable[..., Tensor]]]:
+    """A function that returns `norm(x)`, and the map from its gradient to that of `x`."""
+    shape = norm.normalized_shape
+    weight = norm.weight
+    bias = norm.bias
+    eps = norm.eps
+    backward = torch.ops.aten.native_layer_norm_backward.default
+
+    def normalize(x: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
+        output, mean, scale = torch.native_layer_norm(x, shape, weight, bias, eps)
+        only_input = (True, False, False)
+        return output, lambda grad: backward(grad, x, shape, mean, scale, weight, None, only_input)[0]
+
+    return normalize
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the backward pass in progress ends. Call it from a gradient hook."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
