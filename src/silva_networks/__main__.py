@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 
 _TRAIN_EXTRA = (
-    "typer rich lightning safetensors filelock jinja2 sklearn skimage scipy pandas matplotlib "
+    "typer rich pydantic lightning safetensors filelock jinja2 sklearn skimage scipy pandas matplotlib "
     "torch_geometric pyarrow openpyxl h5py"
 )
 

@@ -21,7 +21,7 @@ from .families.registry import FAMILIES
 from .tasks.catalog import TASKS, TaskError
 from .tasks.reports.results import verdict
 from .tasks.run import folder, settings
-from .tasks.run.values import Typed, convert, kinds
+from .tasks.run.values import FlagText, convert, settable_types
 from .tasks.user.options import DataOptions
 
 if TYPE_CHECKING:
@@ -35,7 +35,8 @@ app = typer.Typer(
 )
 
 _METAVARS = {int: "N", float: "X", Path: "PATH"}
-_REDRAW_SECONDS, _LOG_SECONDS = 0.1, 30
+_REDRAW_SECONDS = 0.1
+_LOG_SECONDS = 30  # Between progress lines, when the output is not a terminal.
 
 
 def _console(stderr: bool = False) -> Console:
@@ -57,7 +58,7 @@ def _errors_as_messages() -> Iterator[None]:
 
 @contextmanager
 def _importing() -> Iterator[None]:
-    """The collector's passes over the libraries' objects take a quarter of the time to start and exit."""
+    """Keep the garbage collector off the libraries' objects: it takes a quarter of start-up and exit."""
     if "torch" in sys.modules:
         yield
         return
@@ -73,8 +74,10 @@ def _flags(described: Iterable[Field[Any]]) -> Callable[[Any], Any]:
     """Make a flag of each field. The command's `**flags` gets their text, for `convert` to check."""
 
     def parameter(field: Field[Any]) -> inspect.Parameter:
-        kind = kinds(settings.TYPES[field.name])[0]
-        given: Any = bool if kind is bool else list[str] if get_origin(kind) is tuple else str
+        kind = settable_types(settings.TYPES[field.name])[0]
+        if get_origin(kind) is Annotated:
+            kind = get_args(kind)[0]
+        given: Any = {bool: bool, tuple: list[str]}.get(get_origin(kind) or kind, str)
         choices = f" One of: {', '.join(get_args(kind))}." if get_origin(kind) is Literal else ""
         panel = "Own data" if "tasks" in field.metadata else None
         option = typer.Option(
@@ -98,7 +101,7 @@ def _flags(described: Iterable[Field[Any]]) -> Callable[[Any], Any]:
 
 
 def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: Typed(v) if isinstance(v, str) else v for name, v in flags.items() if v is not None}
+    return {name: FlagText(v) if isinstance(v, str) else v for name, v in flags.items() if v is not None}
 
 
 @app.command()
@@ -147,19 +150,19 @@ def train(
     --epochs 5 --learning-rate 0.01 --batch-size 32 --state-dim 64 --tol 1e-4.
     """
     with _errors_as_messages():
-        names, further = _read_words(words or [])
+        names, setting_flags = _read_words(words or [])
         if resume and out is None and names and names[-1].lower() not in TASKS:
             out = Path(names.pop())
         if len(names) > 1:
             raise TaskError(f"Expected one task; got {' and '.join(names)}. Write a setting as --name value.")
-        if "task" in further:
+        if "task" in setting_flags:
             raise TaskError("The task is a word, not a flag. For classification or regression, use --kind.")
         in_file = settings.read_settings(config) if config else {}
         out_in_file = in_file.pop("out", None)
         out = out or out_in_file
         if resume and out is None:
             raise TaskError("Name the run to resume: silva train --resume RUN.")
-        layers = in_file, _given(flags) | further | ({"task": names[0]} if names else {})
+        layers = in_file, _given(flags) | setting_flags | ({"task": names[0]} if names else {})
         with _importing():
             request = settings.plan(*layers, repeat=repeat, resume=out if resume else None)
             from .tasks.run.runs import run
@@ -171,15 +174,19 @@ def train(
         _print_results(record, out)
 
 
-def _read_words(words: list[str]) -> tuple[list[str], dict[str, Typed]]:
+def _read_words(words: list[str]) -> tuple[list[str], dict[str, FlagText]]:
     """The plain words, and the flags that name a setting. A flag with no value is true."""
-    names, flags, waiting = [], {}, None
+    names = []
+    flags = {}
+    awaiting_value = None
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            flags[name], waiting = Typed(value if equals else "true"), None if equals else name
-        elif waiting:
-            flags[waiting], waiting = Typed(word), None
+            flags[name] = FlagText(value if equals else "true")
+            awaiting_value = None if equals else name
+        elif awaiting_value:
+            flags[awaiting_value] = FlagText(word)
+            awaiting_value = None
         else:
             names.append(word)
     return names, flags
@@ -189,27 +196,28 @@ def _read_words(words: list[str]) -> tuple[list[str], dict[str, Typed]]:
 def _showing_progress(out: Path) -> Iterator[Callable[[int, Progress], None]]:
     from rich import progress
 
-    console, text = _console(stderr=True), progress.TextColumn("{task.description}", markup=False)
+    console = _console(stderr=True)
+    text = progress.TextColumn("{task.description}", markup=False)
     bar = progress.Progress(progress.BarColumn(None), progress.TaskProgressColumn(), text, console=console)
-    line, shown = bar.add_task(""), time.monotonic()
+    line = bar.add_task("")
+    interval = _REDRAW_SECONDS if console.is_terminal else _LOG_SECONDS
+    shown_at = time.monotonic()
 
     def show(split: int, state: Progress) -> None:
-        nonlocal shown
-        live = console.is_terminal  # A log file gets a line now and then.
-        if (
-            time.monotonic() - shown > (_REDRAW_SECONDS if live else _LOG_SECONDS)
-            or state.step == state.steps
-        ):
-            shown, status = time.monotonic(), _status(split, state)
-            if live:
-                bar.start()
-                bar.update(line, completed=state.step, total=state.steps, description=status)
-            else:
-                _tell(f"step {state.step}/{state.steps} {status}")
+        nonlocal shown_at
+        if time.monotonic() - shown_at < interval and state.step < state.steps:
+            return
+        shown_at = time.monotonic()
+        status = _status(split, state)
+        if console.is_terminal:
+            bar.start()
+            bar.update(line, completed=state.step, total=state.steps, description=status)
+        else:
+            _tell(f"step {state.step}/{state.steps} {status}")
 
     try:
         yield show
-    except (KeyboardInterrupt, SystemExit):  # Lightning turns the first into the second.
+    except KeyboardInterrupt:
         if (out / folder.CHECKPOINT).exists():
             _tell(f"Stopped. {folder.how_to_resume(out)}")
         raise
@@ -219,7 +227,8 @@ def _showing_progress(out: Path) -> Iterator[Callable[[int, Progress], None]]:
 
 
 def _status(split: int, state: Progress) -> str:
-    forward, backward = state.recent.forward, state.recent.backward
+    forward = state.recent.forward
+    backward = state.recent.backward
     return (
         (f"split {split + 1} " if split else "")
         + f"loss {state.loss:.3g}"
@@ -230,7 +239,9 @@ def _status(split: int, state: Progress) -> str:
 
 
 def _number(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+    if value is None:
+        return "undefined"
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def _print_results(record: Mapping[str, Any], out: Path) -> None:

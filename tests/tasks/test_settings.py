@@ -12,7 +12,7 @@ from silva_networks.tasks.run.experiment import experiments
 from silva_networks.tasks.run.folder import read_record, read_weights
 from silva_networks.tasks.run.settings import make_request, request_of, settings_of
 from silva_networks.tasks.run.training import unprefixed
-from silva_networks.tasks.run.values import Typed
+from silva_networks.tasks.run.values import FlagText
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -71,15 +71,16 @@ def test_a_file_flags_and_a_record_give_the_same_run(tmp_path):
         ("digits --resum", "did you mean --resume?"),
         ("point-clouds --solver.max-iter 3", "did you mean model.max_iter?"),
         ("digits --target y", "it is for the tasks table"),
-        ("digits --epochs 2.5", "epochs must be a whole number; got '2.5'"),
-        ("digits --epochs", "epochs must be a whole number"),
-        ("digits --epochs 0", "at least 1"),
+        ("digits --epochs 2.5", "epochs must be a valid integer; got '2.5'"),
+        ("digits --epochs", "epochs must be a valid integer"),
+        ("digits --epochs 0", "greater than or equal to 1"),
         ("digits --learning-rate nan", "a finite number"),
-        ("digits --learning-rate -1", "learning_rate must be a number in"),
-        ("digits --seed -1", "seed must be from 0"),
+        ("digits --learning-rate -1", "learning_rate must be greater than 0"),
+        ("digits --label-smoothing 1", "less than 1"),
+        ("digits --seed -1", "seed must be greater than or equal to 0"),
         ("digits --schedule cosine", "one_cycle"),
         ("digits --solver andersen", "'anderson'"),
-        ("digits --prox eval", "one of relu"),
+        ("digits --prox eval", "must be 'relu', "),
         ("digits --margin -1", "margin must be"),
         ("digits --in-dim 3", "the task and its data decide it"),
         ("digits --readout linear", "the task and its data decide it"),
@@ -89,7 +90,7 @@ def test_a_file_flags_and_a_record_give_the_same_run(tmp_path):
         ("van-der-pol --derivative-tol 0.1", "no effect unless the derivative is matrix_free"),
         ("digits --jacobian-weight 1", "loss has no such term"),
         ("chains --batch-size 8", "all its data at once"),
-        ("digits --accelerator tpu", "one of cpu"),
+        ("digits --accelerator tpu", "must be 'cpu', "),
         ("digits --nodes 2", "MASTER_ADDR"),
         ("digits --config missing.toml", "missing.toml"),
     ],
@@ -97,7 +98,6 @@ def test_a_file_flags_and_a_record_give_the_same_run(tmp_path):
 def test_a_bad_flag_is_refused_and_leaves_nothing(tmp_path, monkeypatch, command, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("MASTER_ADDR", raising=False)
-    monkeypatch.delenv("SLURM_NTASKS", raising=False)
     result = invoke("train", *command.split())
     assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
     assert message in result.output
@@ -106,9 +106,9 @@ def test_a_bad_flag_is_refused_and_leaves_nothing(tmp_path, monkeypatch, command
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("[training]\nepochs = '3'", "a whole number; got '3'"),
-        ("[training]\nepochs = true", "a whole number; got True"),
-        ("[solver]\ntol = [1]", "a finite number or none"),
+        ("[training]\nepochs = '3'", "a valid integer; got '3'"),
+        ("[training]\nepochs = true", "a valid integer; got True"),
+        ("[solver]\ntol = [1]", "a valid number or none"),
         ("[trainig]\nepochs = 3", "did you mean training.epochs?"),
         ("data = 3", "data must be a path"),
         ("epochs 3", "line 1"),
@@ -122,7 +122,7 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
 def test_text_becomes_lists_truth_values_and_none_and_survives_the_record():
     typed = {"scales": "1, 3", "coupled-decay": "True", "patience": "none", "gamma": "0.5", "alpha": "1"}
     request = request_of(
-        {"task": "cora", "family": "mgnni"}, {k: Typed(v) for k, v in typed.items()}, check_files=False
+        {"task": "cora", "family": "mgnni"}, {k: FlagText(v) for k, v in typed.items()}, check_files=False
     )
     assert request.model == {"scales": (1, 3), "gamma": 0.5}
     assert request.training == {"coupled_decay": True, "patience": None}
@@ -161,5 +161,5 @@ def test_data_that_cannot_be_read_twice_as_a_file_is_refused(tmp_path):
 
 
 def test_help_loads_nothing_heavy():
-    code = "import sys, silva_networks.cli; print({'torch', 'numpy', 'pandas', 'lightning'} & {*sys.modules})"
+    code = "import sys, silva_networks.cli; print({'torch', 'numpy', 'pandas', 'pydantic'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

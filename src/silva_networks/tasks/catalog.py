@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from annotated_types import Ge, Lt
 
 from .user.options import DataOptions
 
@@ -16,27 +17,37 @@ if TYPE_CHECKING:
 
 
 class TaskError(Exception):
-    """The request cannot be met, for a reason that the user can mend."""
+    """The request cannot be met, for a reason that the user can fix."""
 
 
-def _setting(text: str, default: Any = None, low: float = 1, high: float = math.inf) -> Any:
-    return field(default=default, metadata={"help": text, "range": (low, high)})
+Count = Annotated[int, Ge(1)]
+
+
+def _flag(text: str, default: Any = None) -> Any:
+    return field(default=default, metadata={"help": text})
 
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asked for. `family` is as the task lists it. `model`, `solver` and `training` hold
-    only the settings that were given. The command line makes a flag of each field that has help."""
+    """What the user asked for. The command line makes a flag of each field that has help.
+
+    Attributes:
+        family: Spelt as the task lists it.
+        options: How to read the user's own files.
+        model, solver, training: Only the settings that were given.
+    """
 
     task: str
-    family: str = _setting("The model family; see 'silva tasks'.", "")
-    data: Path | None = _setting("The task's data; see 'silva tasks'.")
-    seed: int = _setting("Seeds the weights and the batches; by default 0.", 0, 0, 2**32 - 1)
-    accelerator: Literal["cpu", "cuda", "mps", "auto"] = _setting("By default cpu.", "cpu")
-    devices: int | None = _setting("Processes on each node, which share every batch; by default 1.")
-    nodes: int | None = _setting("Machines that each run this command; by default 1.")
-    threads: int | None = _setting("In each process; by default PyTorch's choice.")
-    checkpoint_every: float | None = _setting("Seconds; by default 2, or more if writing is slow.", low=0)
+    family: str = _flag("The model family; see 'silva tasks'.", "")
+    data: Path | None = _flag("The task's data; see 'silva tasks'.")
+    seed: Annotated[int, Ge(0), Lt(2**32)] = _flag("Seeds the weights and the batches; by default 0.", 0)
+    accelerator: Literal["cpu", "cuda", "mps", "auto"] = _flag("By default cpu.", "cpu")
+    devices: Count | None = _flag("Processes on each node, which share every batch; by default 1.")
+    nodes: Count | None = _flag("Machines that each run this command; by default 1.")
+    threads: Count | None = _flag("In each process; by default PyTorch's choice.")
+    checkpoint_every: Annotated[float, Ge(0)] | None = _flag(
+        "Seconds; by default 2, or more if writing is slow."
+    )
     options: DataOptions = DataOptions()
     model: Mapping[str, Any] = field(default_factory=dict)
     solver: Mapping[str, Any] = field(default_factory=dict)
@@ -45,12 +56,14 @@ class Request:
 
 @dataclass(frozen=True)
 class Task:
-    """Attributes:
-    families: For each that the task trains, the `module:function` in this package that yields one
-        experiment a split. The first is the default.
-    data: What `--data` names; empty if the task brings its own.
-    reads: If `--data` is a folder, patterns for the files in it that the task reads.
-    data_optional: Whether the task has embedded data to fall back on.
+    """One entry of `TASKS`.
+
+    Attributes:
+        families: For each family that the task trains, the `module:function` in this package that yields
+            one experiment per split. The first is the default.
+        data: What `--data` names; empty if the task brings its own.
+        reads: If `--data` is a folder, patterns for the files in it that the task reads.
+        data_optional: Whether the task has embedded data to fall back on.
     """
 
     name: str
@@ -61,6 +74,7 @@ class Task:
     data_optional: bool = False
 
     def load(self, family: str) -> Callable[[Request], Iterable[Experiment]]:
+        """Import the function that builds this task's experiments for `family`."""
         module, name = self.families[family].split(":")
         return getattr(import_module(f".{module}", __package__), name)
 

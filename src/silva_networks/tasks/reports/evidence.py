@@ -71,6 +71,6 @@ def _confusion(experiment: Experiment) -> Confusion:
 
 def _diagnose(experiment: Experiment) -> Diagnosis:
     train = experiment.train
-    batch = train.take(train.deal()[0][:_DIAGNOSED_SAMPLES]) if isinstance(train, Batches) else train[0]
+    batch = train.take(train.batch_rows()[0][:_DIAGNOSED_SAMPLES]) if isinstance(train, Batches) else train[0]
     with torch.enable_grad():
         return watch(experiment.objective.loss, (experiment.model, batch), {}, _LARGEST_STATE)

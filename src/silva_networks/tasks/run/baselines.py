@@ -8,12 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from .experiment import Experiment, Metrics
+from .training import fit
 
 
 def fit_instead(experiment: Experiment, model: nn.Module, **changes: Any) -> Metrics:
     """The metrics of another model, trained and selected on the experiment's splits."""
-    from .training import fit  # Loading a run needs its task, but not Lightning.
-
     return fit(replace(experiment, model=model, extra_metrics=lambda _: {}, **changes)).metrics
 
 

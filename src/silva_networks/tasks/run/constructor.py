@@ -23,13 +23,13 @@ _ACTIVATION: Any = Literal[tuple(_ACTIVATIONS)]
 _VARIANTS = {"mondeq_conv": "mondeq"}
 
 # The data's shape and layout decide these in every task.
-_DECIDED = {
+_DECIDED_BY_DATA = {
     *("in_dim", "out_dim", "input_dim", "output_dim", "time_dim", "in_channels", "out_channels"),
     *("vocab_size", "classes", "task", "pooling", "local", "global_term", "operator", "kernel_size"),
     *("anderson_batch_dims", "indexing"),
 }
-# A solver setting that acts only in some gradient modes, and those modes.
-_MODES = {
+# Solver settings that act only in these gradient modes.
+_NEEDS_MODE = {
     **dict.fromkeys(("backward_solver", "derivative_order"), ("implicit",)),
     **dict.fromkeys(("backward_tol", "backward_stop_mode", "backward_max_iter"), ("implicit", "shine")),
     "phantom_steps": ("phantom",),
@@ -38,12 +38,12 @@ _MODES = {
     "shine_refine_steps": ("shine",),
     "reversible_beta": ("reversible",),
 }
-# Likewise for the methods, forward or backward.
-_METHODS = {
+# Solver settings that act only with these solvers, forward or backward.
+_NEEDS_SOLVER = {
     **dict.fromkeys(("beta", "ridge"), ("auto", "anderson")),
     "history": ("auto", "anderson", "broyden"),
 }
-# And for constructor arguments: a condition on all of them, and the same in words.
+# Constructor arguments that act only under a condition: a test of all the arguments, and its wording.
 _MATRIX_FREE = (
     lambda a: (
         a["derivative_mode"] == "matrix_free"
@@ -70,14 +70,29 @@ def solver_settings(family: str) -> dict[str, Any]:
     return _settable(get_type_hints(SolverConfig)) if "config" in _hints(_find(family)) else {}
 
 
+def solver_config(request: Request, default: SolverConfig | None = None) -> SolverConfig:
+    """The task's `default` config, with the request's solver settings on top."""
+    try:
+        return replace(default or SolverConfig(), **request.solver)
+    except ValueError as error:
+        raise TaskError(str(error)) from error
+
+
 def build_family(
     request: Request, *, fixed: Collection[str] = (), **arguments: Any
 ) -> tuple[nn.Module, dict[str, Any]]:
-    """A model, and its constructor with every default filled in.
+    """Build the request's family.
 
     Args:
         request: Names the family. Its model and solver settings override `arguments`.
         fixed: Settings that are refused, since in this task they would do nothing or break the model.
+        **arguments: The task's own constructor arguments.
+
+    Returns:
+        The model, and for the run's record its family, class and arguments, with every default filled in.
+
+    Raises:
+        TaskError: If a setting is fixed, or would have no effect beside the others.
     """
     if refused := [name for name in (*request.model, *request.solver) if name in fixed]:
         raise TaskError(f"{refused[0]} cannot be set for {request.task} with {request.family}.")
@@ -85,8 +100,8 @@ def build_family(
     model_class = family.load()
     arguments |= _decoded(family, request.model)
     if request.solver:
-        arguments["config"] = config = replace(arguments.get("config") or SolverConfig(), **request.solver)
-        _check_solver(request.solver, config)
+        arguments["config"] = solver_config(request, arguments.get("config"))
+        _check_solver(request.solver, arguments["config"])
     defaults = {
         name: parameter.default
         for name, parameter in inspect.signature(model_class).parameters.items()
@@ -118,7 +133,7 @@ def _hints(family: Family) -> dict[str, Any]:
 
 
 def _settable(hints: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: object if name in _DECIDED else kind for name, kind in hints.items()}
+    return {name: object if name in _DECIDED_BY_DATA else kind for name, kind in hints.items()}
 
 
 def _is_function(name: str, hints: Mapping[str, Any]) -> bool:
@@ -126,11 +141,14 @@ def _is_function(name: str, hints: Mapping[str, Any]) -> bool:
 
 
 def _decoded(family: Family, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Constructor arguments from their JSON form."""
     hints = _hints(family)
     decoded: dict[str, Any] = {
-        k: _ACTIVATIONS[v] if _is_function(k, hints) else v for k, v in arguments.items()
+        name: _ACTIVATIONS[value] if _is_function(name, hints) else value for name, value in arguments.items()
     }
-    return decoded | ({"config": SolverConfig(**decoded["config"])} if decoded.get("config") else {})
+    if decoded.get("config"):
+        decoded["config"] = SolverConfig(**decoded["config"])
+    return decoded
 
 
 def _check_arguments(given: Collection[str], arguments: Mapping[str, Any]) -> None:
@@ -143,7 +161,7 @@ def _check_solver(given: Collection[str], config: SolverConfig) -> None:
     mode = config.backward_mode
     methods = {config.solver, config.backward_solver} if mode == "implicit" else {config.solver}
     for name in given:
-        if mode not in _MODES.get(name, (mode,)):
-            raise TaskError(f"{name} has no effect unless backward_mode is {' or '.join(_MODES[name])}.")
-        if methods.isdisjoint(_METHODS.get(name, methods)):
-            raise TaskError(f"{name} has no effect unless solver is {' or '.join(_METHODS[name])}.")
+        if mode not in _NEEDS_MODE.get(name, (mode,)):
+            raise TaskError(f"{name} has no effect unless backward_mode is {' or '.join(_NEEDS_MODE[name])}.")
+        if methods.isdisjoint(_NEEDS_SOLVER.get(name, methods)):
+            raise TaskError(f"{name} has no effect unless solver is {' or '.join(_NEEDS_SOLVER[name])}.")

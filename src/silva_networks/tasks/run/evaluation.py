@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
@@ -21,7 +21,7 @@ from .processes import ALONE, Processes
 def evaluate(
     model: nn.Module, objective: Objective, batches: Iterable[Any], processes: Processes = ALONE
 ) -> Metrics:
-    """The metrics over all of `batches`, which the processes take in turn."""
+    """The metrics over all of `batches`, of which each process scores its share."""
     was_training = model.training
     model.eval()
     processes.copy_buffers(model)
@@ -33,7 +33,8 @@ def evaluate(
             raise diagnosed(error, "while evaluating", objective.scores, model, batch) from error
         own += [(name, float(values.cpu().double().sum()), values.numel()) for name, values in scores.items()]
     model.train(was_training)
-    sums, counts = defaultdict[str, float](float), defaultdict[str, int](int)
+    sums = defaultdict[str, float](float)
+    counts = Counter[str]()
     for part in processes.gather(own):
         for name, total, count in part:
             sums[name] += total
@@ -42,6 +43,7 @@ def evaluate(
 
 
 def diagnosed(error: ConvergenceError, where: str, function: Callable[..., Any], *inputs: Any) -> TaskError:
+    """The error to show for a failed solve, with a diagnosis from calling `function(*inputs)` again."""
     from ...diagnostics import diagnose
 
     return TaskError(f"A solve failed {where}. {error}\n\n{diagnose(function, *inputs)}")

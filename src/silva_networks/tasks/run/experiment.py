@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
 import torch
+from annotated_types import Ge, Gt, Lt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...solvers.checks import check_choice, check_counts, check_number
-from ..catalog import TASKS, Request, TaskError
+from ..catalog import TASKS, Count, Request, TaskError
 
 Metrics = dict[str, float]
 
-_SPLIT_STRIDE = 0x9E3779B9  # Between the splits' seeds, so that neighbouring runs share none.
+_Positive = Annotated[float, Gt(0)]
+_NonNegative = Annotated[float, Ge(0)]
+
+_SPLIT_STRIDE = 0x9E3779B9  # Between the splits' seeds, so that runs with adjacent seeds share none.
 
 
 @dataclass(frozen=True)
@@ -24,38 +27,34 @@ class Recipe:
     """AdamW's settings.
 
     Attributes:
-        schedule: `one_cycle` or `constant`.
         patience: Stop after this many epochs without a better validation score.
         coupled_decay: Add the weight decay to the gradient, as Adam does.
+        gradient_clip: The largest norm of all gradients together.
     """
 
-    epochs: int
-    learning_rate: float
-    weight_decay: float = 0.0
-    schedule: str = "one_cycle"
-    patience: int | None = None
+    epochs: Count
+    learning_rate: _Positive
+    weight_decay: _NonNegative = 0.0
+    schedule: Literal["one_cycle", "constant"] = "one_cycle"
+    patience: Count | None = None
     coupled_decay: bool = False
-    gradient_clip: float | None = None
+    gradient_clip: _Positive | None = None
 
 
-_LOSS_SETTINGS = ("label_smoothing", "jacobian_weight", "physics_weight", "consistency", "radius")
-TRAINING_SETTINGS = get_type_hints(Recipe) | {"batch_size": int} | dict.fromkeys(_LOSS_SETTINGS, float)
-
-
-def check_training(settings: Mapping[str, Any]) -> None:
-    """The ranges of training settings whose types are right."""
-    for name, value in settings.items():
-        if name == "schedule":
-            check_choice(name, value, ("one_cycle", "constant"))
-        elif type(value) is int:
-            check_counts(**{name: value})
-        elif type(value) is float:
-            closed = "neither" if name in ("learning_rate", "gradient_clip") else "low"
-            check_number(name, value, 0, 1 if name == "label_smoothing" else torch.inf, closed=closed)
+_LOSS_SETTINGS = {
+    "label_smoothing": Annotated[float, Ge(0), Lt(1)],
+    **dict.fromkeys(("jacobian_weight", "physics_weight", "consistency", "radius"), _NonNegative),
+}
+TRAINING_SETTINGS = get_type_hints(Recipe, include_extras=True) | {"batch_size": Count} | _LOSS_SETTINGS
 
 
 class Objective:
-    """A loss and its metrics. This one classifies batches of (*inputs, labels)."""
+    """A loss and its metrics. This one classifies batches of (*inputs, labels); tasks subclass it.
+
+    Attributes:
+        headline: The metric that is reported first, and that the best epoch is chosen by.
+        higher_is_better: For the headline.
+    """
 
     headline = "accuracy"
     higher_is_better = True
@@ -65,7 +64,7 @@ class Objective:
 
     def settings(self) -> dict[str, float]:
         """The numbers in this loss that a user may set."""
-        smooths = type(self).loss is Objective.loss
+        smooths = type(self).loss is Objective.loss  # A subclass's own loss ignores `label_smoothing`.
         names = [name for name in _LOSS_SETTINGS if smooths or name != "label_smoothing"]
         return {name: getattr(self, name) for name in names if hasattr(self, name)}
 
@@ -78,7 +77,7 @@ class Objective:
         return F.cross_entropy(*self.predict(model, batch), label_smoothing=self.label_smoothing)
 
     def scores(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """One value an item for each metric."""
+        """For each metric, one value per item of the batch."""
         logits, labels = self.predict(model, batch)
         return {
             "accuracy": logits.argmax(-1) == labels,
@@ -95,33 +94,43 @@ class Batches:
 
     A random `transform` must draw from torch's global generator and keep no state of its own, or a
     resumed run would differ from an unbroken one.
+
+    Args:
+        *tensors: Each with one row per sample.
+        size: The most rows in a batch. An epoch's batches differ in size by at most one row.
+        shuffle: Whether each epoch has an order of its own.
+        transform: Makes a batch from the tensors' rows; by default the batch is their tuple.
     """
 
     def __init__(
         self, *tensors: Tensor, size: int, shuffle: bool = False, transform: Callable[..., Any] | None = None
     ) -> None:
-        self.tensors, self.size, self.shuffle, self.transform = tensors, size, shuffle, transform
+        self.tensors = tensors
+        self.size = size
+        self.shuffle = shuffle
+        self.transform = transform
 
     def __len__(self) -> int:
-        return -(-len(self.tensors[0]) // self.size)
+        return math.ceil(len(self.tensors[0]) / self.size)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.take, self.deal())
+        return map(self.take, self.batch_rows())
 
-    def deal(self, generator: torch.Generator | None = None) -> Sequence[Tensor]:
+    def batch_rows(self, generator: torch.Generator | None = None) -> Sequence[Tensor]:
         """The rows of each batch of one epoch."""
         count = len(self.tensors[0])
         order = torch.randperm(count, generator=generator) if self.shuffle else torch.arange(count)
         return order.tensor_split(len(self))
 
     def take(self, rows: Tensor) -> Any:
+        """The batch of these `rows`."""
         batch = tuple(tensor.index_select(0, rows) for tensor in self.tensors)
         return self.transform(*batch) if self.transform else batch
 
 
 @dataclass
 class Experiment:
-    """One model on one split. The three callables get the selected model, on the CPU.
+    """One model on one split. `extra_metrics`, `files` and `pictures` get the selected model, on the CPU.
 
     Attributes:
         constructor: How the equilibrium was built, from `build_family`.
@@ -160,17 +169,20 @@ class Experiment:
 
 
 def experiments(request: Request) -> Iterator[Experiment]:
-    """The task's splits, with the user's settings. Each is seeded afresh, so it is the same whether
-    or not those before it were trained."""
+    """One experiment for each of the task's splits, with the user's training settings.
+
+    Each is seeded afresh, so it is the same whether or not those before it were trained.
+    """
     torch.manual_seed(request.seed)
-    for built, experiment in enumerate(TASKS[request.task].load(request.family)(request), 1):
+    task = TASKS[request.task].load(request.family)
+    for built, experiment in enumerate(task(request), 1):
         for name, value in request.training.items():
-            _apply(experiment, name, value, f"{request.task} with {request.family}")
+            _apply_setting(experiment, name, value, f"{request.task} with {request.family}")
         yield experiment
         torch.manual_seed((request.seed + built * _SPLIT_STRIDE) % 2**32)
 
 
-def _apply(experiment: Experiment, name: str, value: Any, owner: str) -> None:
+def _apply_setting(experiment: Experiment, name: str, value: Any, owner: str) -> None:
     if hasattr(experiment.recipe, name):
         experiment.recipe = replace(experiment.recipe, **{name: value})
     elif name in experiment.objective.settings():

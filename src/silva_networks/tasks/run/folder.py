@@ -19,8 +19,13 @@ if TYPE_CHECKING:  # Reading a record must not load torch.
     from torch import Tensor
 
 FORMAT_VERSION = 1
-RECORD, WEIGHTS, REPORT, CHECKPOINT = "run.json", "weights.safetensors", "report.html", "checkpoint.zip"
-_LOCK, _STATE, _TENSORS = ".lock", "state.json", "tensors.safetensors"
+RECORD = "run.json"
+WEIGHTS = "weights.safetensors"
+REPORT = "report.html"
+CHECKPOINT = "checkpoint.zip"
+_LOCK = ".lock"
+_STATE = "state.json"
+_TENSORS = "tensors.safetensors"
 
 _IDENTITY = {"settings": dict, "data_sha256": dict, "environment": dict}
 _RECORD_KEYS = {
@@ -29,6 +34,7 @@ _RECORD_KEYS = {
     **dict.fromkeys(("constructor", "data", "training", "solves", "metrics", "headline"), dict),
     "splits": list,
 }
+# "standing" is the format's name for the `TrainState`.
 _STATE_KEYS = {**_IDENTITY, "splits": list, "standing": dict, "runtime_seconds": float}
 
 
@@ -44,7 +50,8 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """The weights of a finished run, from its folder or its `run.json`."""
-    digest, file = read_record(path)["weights_sha256"], (path.parent if path.is_file() else path) / WEIGHTS
+    digest = read_record(path)["weights_sha256"]
+    file = (path.parent if path.is_file() else path) / WEIGHTS
     content = file.read_bytes() if file.is_file() else b""
     if hashlib.sha256(content).hexdigest() != digest:
         raise TaskError(
@@ -60,24 +67,27 @@ def read_checkpoint(folder: Path) -> tuple[dict[str, Any], bytes]:
     content = (folder / CHECKPOINT).read_bytes()
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:  # It checks each member's CRC.
-            state, tensors = archive.read(_STATE), archive.read(_TENSORS)
+            state = archive.read(_STATE)
+            tensors = archive.read(_TENSORS)
     except Exception as error:  # A damaged archive fails in many ways, and all mean the same.
         raise TaskError(f"{problem}. Copy it again, or start a new run with another --out.") from error
     return _parse(state, _STATE_KEYS, problem), tensors
 
 
-def read_begun(folder: Path) -> dict[str, Any] | None:
-    """The record or the checkpoint's state, which both have the run's settings."""
+def read_started(folder: Path) -> dict[str, Any] | None:
+    """The record, or else the checkpoint's state; both have the run's settings. None if it has neither."""
     if (folder / RECORD).exists():
         return read_record(folder)
     return read_checkpoint(folder)[0] if (folder / CHECKPOINT).exists() else None
 
 
 def how_to_resume(folder: Path) -> str:
+    """A sentence with the command that resumes the run in `folder`."""
     return f"Go on with: silva train --resume --out {shlex.quote(str(folder))}"
 
 
 def write_checkpoint(folder: Path, state: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """Replace the folder's checkpoint by a zip file of `state`, as JSON, and `tensors`."""
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         archive.writestr(_STATE, json.dumps({"format_version": FORMAT_VERSION, **state}))
         archive.writestr(_TENSORS, pack(tensors))
@@ -85,13 +95,15 @@ def write_checkpoint(folder: Path, state: Mapping[str, Any], tensors: Mapping[st
 
 
 def pack(tensors: Mapping[str, Tensor]) -> bytes:
+    """`tensors` in the safetensors format."""
     from safetensors.torch import save
 
-    # The copies part tied weights, which safetensors refuses.
+    # safetensors refuses tensors that share memory, as tied weights do.
     return save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
 
 
 def unpack(content: bytes) -> dict[str, Tensor]:
+    """The tensors that `pack` was given."""
     from safetensors import SafetensorError
     from safetensors.torch import load
 

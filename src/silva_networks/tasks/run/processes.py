@@ -7,12 +7,13 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
 
 from ..catalog import Request, TaskError
+from .launchers import find_launcher
 
 T = TypeVar("T")
 
@@ -20,44 +21,39 @@ _RENDEZVOUS = {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"}
 
 
 class Processes:
-    """One process, on the CPU."""
+    """The processes of a run. This class is a single one on the CPU, which needs no Lightning."""
 
-    rank, count, nodes, accelerator = 0, 1, 1, "cpu"
+    rank = 0
+    count = 1
+    nodes = 1
+    accelerator = "cpu"
 
     def gather(self, value: T) -> list[T]:
         """Each process's value, in every process."""
         return [value]
 
     def first(self, action: Callable[[], T]) -> T:
-        """Act in the first process alone. All get its result, or stop if it fails."""
+        """Run `action` in the first process only. All get its result, or stop if it fails."""
         return self.gather(action() if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
     def share(self, rows: Tensor) -> tuple[Tensor, float]:
-        """This process's rows of a batch, and the weight of their mean in the processes' mean."""
+        """This process's rows of a batch, and the loss weight that makes up for uneven shares."""
         if self.count == 1 or len(rows) < 2 * self.count:  # BatchNorm needs two rows.
             return rows, 1.0
         own = rows.tensor_split(self.count)[self.rank]
         return own, len(own) * self.count / len(rows)
 
     def seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` costs as much as a small step.
+        """Seed only the generators in use: `torch.manual_seed` costs as much as a small training step."""
+        torch.default_generator.manual_seed(seed)
 
     def place(self, batch: T) -> T:
         """A batch or a model, on this process's device."""
         return batch
 
-    def placement(self) -> dict[str, Any]:
-        """The keywords that place a Lightning `Trainer` or `Fabric`."""
-        # Looking for unused parameters also keeps the gradients' buckets, and so their sums, the same
-        # in a resumed run.
-        strategy = "ddp_find_unused_parameters_true" if self.count > 1 else "auto"
-        devices = self.count // self.nodes
-        return {
-            "accelerator": self.accelerator,
-            "devices": devices,
-            "num_nodes": self.nodes,
-            "strategy": strategy,
-        }
+    def distribute(self, module: nn.Module) -> nn.Module:
+        """`module` on this process's device, wrapped so that its gradients are averaged over all."""
+        return module
 
     def copy_buffers(self, model: nn.Module) -> None:
         """Give every process the first one's running statistics."""
@@ -66,16 +62,30 @@ class Processes:
 ALONE = Processes()
 
 
-class _Launched(Processes):
-    """Started before any `Trainer`, which then joins them: they must first agree on the run's folder."""
+class _FabricProcesses(Processes):
+    """Several processes, or an accelerator, through Lightning Fabric."""
 
-    def __init__(self, accelerator: str, devices: int, nodes: int) -> None:
+    def __init__(self, accelerator: str, devices: int, nodes: int, already_started: bool) -> None:
         from lightning.fabric import Fabric
+        from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 
-        self.accelerator, self.count, self.nodes = accelerator, devices * nodes, nodes
-        with quiet_lightning():
+        self.count = devices * nodes
+        self.nodes = nodes
+        # Looking for unused parameters also fixes DDP's buckets, so a resumed run sums in the same order.
+        strategy = "ddp_find_unused_parameters_true" if self.count > 1 else "auto"
+        # Left to detect the cluster, Fabric takes any process inside an allocation for one of its tasks.
+        cluster = TorchElasticEnvironment() if already_started else LightningEnvironment()
+        logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"lightning\.")  # Advice to us, not to the user.
             try:
-                self._fabric = Fabric(**self.placement())
+                self._fabric = Fabric(
+                    accelerator=accelerator,
+                    strategy=strategy,
+                    devices=devices,
+                    num_nodes=nodes,
+                    plugins=[cluster],
+                )
             except (RuntimeError, ValueError) as error:
                 raise TaskError(f"Cannot train on {devices} × {accelerator}: {error}") from error
             self._fabric.launch()
@@ -96,39 +106,43 @@ class _Launched(Processes):
     def place(self, batch: T) -> T:
         return self._fabric.to_device(batch)
 
+    def distribute(self, module: nn.Module) -> nn.Module:
+        return self._fabric.setup_module(module)
+
     def copy_buffers(self, model: nn.Module) -> None:
-        for buffer in model.buffers() if self.count > 1 else ():
-            distributed.broadcast(buffer, 0)
+        if self.count > 1:
+            for buffer in model.buffers():
+                distributed.broadcast(buffer, 0)
 
 
 @contextmanager
 def launch(request: Request) -> Iterator[Processes]:
-    """Join `torchrun`'s processes, or start those that the request asks for: each runs this command."""
-    devices, nodes = request.devices or 1, request.nodes or 1
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        devices = int(os.environ["LOCAL_WORLD_SIZE"])
-        nodes = int(os.environ["WORLD_SIZE"]) // devices
+    """Join the processes of `torchrun` or `srun`, or start those that the request asks for.
+
+    Each process that is started runs this same command.
+
+    Raises:
+        TaskError: If the request contradicts the launcher, or another process stops.
+    """
+    devices = request.devices or 1
+    nodes = request.nodes or 1
+    if launcher := find_launcher():
+        name, devices, nodes = launcher
         if request.devices not in (None, devices) or request.nodes not in (None, nodes):
-            raise TaskError(f"torchrun started devices={devices} and nodes={nodes}; the settings differ.")
-    elif nodes > 1 and "SLURM_NTASKS" not in os.environ and not {*os.environ} >= _RENDEZVOUS:
-        raise TaskError("With --nodes, set MASTER_ADDR, MASTER_PORT and NODE_RANK on each, or use torchrun.")
+            raise TaskError(
+                f"{name} started devices={devices} and nodes={nodes}, but the settings ask for "
+                f"devices={request.devices or devices} and nodes={request.nodes or nodes}. Make them agree."
+            )
+    elif nodes > 1 and not {*os.environ} >= _RENDEZVOUS:
+        raise TaskError(
+            "With --nodes, set MASTER_ADDR, MASTER_PORT and NODE_RANK on each, or use torchrun or srun."
+        )
     if devices * nodes == 1 and request.accelerator == "cpu":
         yield ALONE
         return
     try:
-        yield _Launched(request.accelerator, devices, nodes)
+        yield _FabricProcesses(request.accelerator, devices, nodes, launcher is not None)
     except RuntimeError as error:
         if isinstance(error, distributed.DistError) or "gloo" in str(error):
             raise TaskError("Another process of this run stopped, or could not be reached.") from error
         raise
-
-
-@contextmanager
-def quiet_lightning() -> Iterator[None]:
-    """Its notes are advice to us, not to the user."""
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"lightning\.")
-        warnings.filterwarnings("ignore", message=".*LeafSpec")
-        yield

@@ -22,6 +22,7 @@ from .training import Fit, merge_solves
 
 
 def environment() -> dict[str, Any]:
+    """What, apart from its settings and data, could change a run's result."""
     return {
         "silva": __version__,
         "torch": str(torch.__version__),
@@ -33,9 +34,18 @@ def environment() -> dict[str, Any]:
 def make_record(
     experiment: Experiment, fits: list[Fit], identity: Mapping[str, Any], weights: bytes, seconds: float
 ) -> dict[str, Any]:
-    """Strict JSON, in which a number that is not finite is null. `experiment` is the last split's, and
-    `identity` has the run's `settings`, `data_sha256` and `environment`."""
-    model, objective, train = experiment.model, experiment.objective, experiment.train
+    """The run's record as strict JSON, in which a number that is not finite is null.
+
+    Args:
+        experiment: The last split's.
+        fits: One for each split.
+        identity: The run's `settings`, `data_sha256` and `environment`.
+        weights: The content of the weights' file.
+        seconds: The run's time so far.
+    """
+    model = experiment.model
+    objective = experiment.objective
+    train = experiment.train
     metrics = {name: sum(fit.metrics[name] for fit in fits) / len(fits) for name in fits[0].metrics}
     headline = f"test_{experiment.headline or objective.headline}"
     solves = merge_solves(*(fit.solves for fit in fits))
@@ -76,7 +86,7 @@ def make_record(
 
 
 def _describe(value: Any) -> Any:
-    """JSON for what has none: fields, numbers, a function's name, a module's printed form."""
+    """JSON for other objects: a dataclass's fields, an array's numbers, a function's name, or `str`."""
     if is_dataclass(value) and not isinstance(value, type):
         return asdict(value)
     if isinstance(value, Tensor | np.ndarray | np.generic):

@@ -22,9 +22,10 @@ from .folder import CHECKPOINT, RECORD, REPORT, WEIGHTS
 from .processes import Processes, launch
 from .record import environment, make_record
 from .settings import differences, hash_data, settings_of
-from .training import Fit, Progress, Snapshot, Tensors, Watcher, fit, prefixed, unprefixed
+from .training import Callbacks, Fit, Progress, Snapshot, Tensors, fit, prefixed, unprefixed
 
-_SHORTEST_INTERVAL, _COST_SHARE = 2.0, 0.02  # Of checkpoints: in seconds, and of the run's time.
+_SHORTEST_INTERVAL = 2.0  # Seconds between checkpoints.
+_COST_SHARE = 0.02  # The most of a run's time that writing them may take.
 
 
 def run(
@@ -35,12 +36,20 @@ def run(
     tell: Callable[[str], None] = lambda _: None,
     show: Callable[[int, Progress], None] = lambda *_: None,
 ) -> dict[str, Any] | None:
-    """Train into the folder `out`, and return the record in the first process.
+    """Train into the folder `out`.
 
     Args:
+        request: The task and its settings.
+        out: The run's folder, which must not hold another run.
         resume: Go on from the folder's checkpoint, or start if it has none.
         tell: Gets each line for the user.
         show: Gets the split's number and its progress after each step.
+
+    Returns:
+        The run's record in the first process, and None in the others.
+
+    Raises:
+        TaskError: If the run cannot start or finish, for a reason that the user can fix.
     """
     with launch(request) as processes, ExitStack() as held:
         request = replace(
@@ -57,11 +66,11 @@ def run(
             return job.finished() if processes.rank == 0 else None
         if processes.rank == 0:
             held.enter_context(folder.claim(out))
-        job.open(resume)
+        job.load_checkpoint(resume)
         try:
             return job.train()
         except (TaskError, ConvergenceError, ValueError) as error:
-            # The library refuses bad arguments with a ValueError, which without settings is our fault.
+            # The library refuses a bad setting with a ValueError. If the user gave none, it is a bug.
             if isinstance(error, ValueError) and not (request.model or request.solver or request.training):
                 raise
             lines = [str(error)]
@@ -72,7 +81,7 @@ def run(
             raise TaskError("\n".join(lines)) from error
 
 
-class _Run(Watcher):
+class _Run(Callbacks):
     def __init__(
         self,
         request: Request,
@@ -81,11 +90,16 @@ class _Run(Watcher):
         tell: Callable[[str], None],
         show: Callable[[int, Progress], None],
     ) -> None:
-        self.request, self.out, self.processes, self.first = request, out, processes, processes.rank == 0
-        self.tell, self._show = tell if self.first else lambda _: None, show
-        self.started, self.next_checkpoint = time.monotonic(), 0.0
+        self.request = request
+        self.out = out
+        self.processes = processes
+        self.is_first = processes.rank == 0
+        self.tell = tell if self.is_first else lambda _: None
+        self._show = show
+        self.started = time.monotonic()
+        self.next_checkpoint = 0.0
         self.fits: list[Fit] = []
-        self.weights: Tensors = {}  # Of those finished splits.
+        self.weights: Tensors = {}  # Of the finished splits.
         self.snapshot: Snapshot | None = None
         self.identity = {
             "settings": settings_of(request),
@@ -101,11 +115,11 @@ class _Run(Watcher):
         self.tell(f"The run in {self.out} is finished already.")
         return record
 
-    def open(self, resume: bool) -> None:
-        """Take up the checkpoint, if there is one to resume."""
+    def load_checkpoint(self, resume: bool) -> None:
         saved = self.processes.first(lambda: self._read_checkpoint(resume))
         if saved is not None:
-            state, tensors = saved[0], folder.unpack(saved[1])
+            state, packed = saved
+            tensors = folder.unpack(packed)
             self.started -= state["runtime_seconds"]
             self.fits = [Fit(**split) for split in state["splits"]]
             self.weights = unprefixed("finished.", tensors)
@@ -143,11 +157,11 @@ class _Run(Watcher):
             if split == 0:
                 self._introduce(experiment)
             if split == len(self.fits):
-                snapshot, self.snapshot = self.snapshot, None
-                self.fits.append(fit(experiment, self, self.processes, snapshot))
+                self.fits.append(fit(experiment, self, self.processes, self.snapshot))
+                self.snapshot = None
                 self.weights |= prefixed(f"split{split}.", experiment.model.state_dict())
-        self.processes.gather(None)  # The first process must outlive the others' work.
-        return self._finish(experiment) if self.first else None
+        self.processes.gather(None)  # Wait for the others, which need the first process alive.
+        return self._finish(experiment) if self.is_first else None
 
     def _introduce(self, experiment: Experiment) -> None:
         for note in experiment.notes:
@@ -157,36 +171,39 @@ class _Run(Watcher):
         self.tell(f"Training in {self.out}")
 
     def show(self, progress: Progress) -> None:
-        if self.first:
+        if self.is_first:
             self._show(len(self.fits), progress)
 
-    def due(self) -> bool:
+    def checkpoint_due(self) -> bool:
         return time.monotonic() >= self.next_checkpoint
 
     def save(self, snapshot: Snapshot) -> None:
-        if not self.first:
+        if not self.is_first:
             return
-        began, (standing, tensors) = time.monotonic(), snapshot
+        began = time.monotonic()
+        train_state, tensors = snapshot
         state = {
             **self.identity,
             "runtime_seconds": began - self.started,
             "splits": [asdict(split) for split in self.fits],
-            "standing": standing,
+            "standing": train_state,
         }
         folder.write_checkpoint(self.out, state, tensors | prefixed("finished.", self.weights))
-        ended, interval = time.monotonic(), self.request.checkpoint_every
+        ended = time.monotonic()
+        interval = self.request.checkpoint_every
         if interval is None:
             interval = max(_SHORTEST_INTERVAL, (ended - began) / _COST_SHARE)
         self.next_checkpoint = ended + interval
 
     def _finish(self, experiment: Experiment) -> dict[str, Any]:
         """The record goes last, so a folder with one is complete; until then the checkpoint stays."""
-
         weights = folder.pack(self.weights if len(self.fits) > 1 else unprefixed("split0.", self.weights))
         record = make_record(experiment, self.fits, self.identity, weights, time.monotonic() - self.started)
         for name, content in experiment.files(experiment.model).items():
-            if (path := self.out / name).exists() and (theirs := path.read_bytes()) != content:
-                moved = path.rename(path.with_stem(f"{path.stem}-{hashlib.sha256(theirs).hexdigest()[:8]}"))
+            path = self.out / name
+            if path.exists() and path.read_bytes() != content:
+                digest = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
+                moved = path.rename(path.with_stem(f"{path.stem}-{digest}"))
                 self.tell(f"The folder held a file named {name} already, which is now {moved.name}.")
             folder.write_atomically(path, content)
         folder.write_atomically(self.out / WEIGHTS, weights)

@@ -15,18 +15,18 @@ from ...families.registry import find_family
 from ..catalog import TASKS, Request, Task, TaskError
 from ..user.options import DataOptions
 from . import folder
-from .values import convert, kinds
+from .values import convert, settable_types
 
 _SECTIONS = ("training", "model", "solver")
 RUN_FIELDS = [field for field in fields(Request) if field.metadata]
-TYPES = get_type_hints(Request) | get_type_hints(DataOptions)
-_PATHS = [name for name, annotation in TYPES.items() if Path in kinds(annotation)]
+TYPES = get_type_hints(Request, include_extras=True) | get_type_hints(DataOptions, include_extras=True)
+_PATHS = [name for name, annotation in TYPES.items() if Path in settable_types(annotation)]
 
 
 def make_request(
     task: str, family: str | None = None, data: Path | None = None, seed: int = 0, **settings: Any
 ) -> Request:
-    """`settings` are named as flags are. One that is None is left to the task."""
+    """A checked request from Python. `settings` have the flags' names; `None` leaves one to the task."""
     given = {"task": task, "family": family, "data": data, "seed": seed, **settings}
     return request_of({name: value for name, value in given.items() if value is not None})
 
@@ -42,14 +42,14 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def plan(*layers: Mapping[str, Any], repeat: Path | None, resume: Path | None) -> Request:
-    """The request of `layers`, laid over the settings of the run to repeat or to resume."""
-    repeated = (folder.read_begun(repeat) or folder.read_record(repeat)) if repeat else None
-    begun = folder.read_begun(resume) if resume else None
-    if resume and not (begun or repeated or any("task" in layer for layer in layers)):
+    """The request that `layers` make, on top of the settings of the run to repeat or to resume."""
+    repeated = (folder.read_started(repeat) or folder.read_record(repeat)) if repeat else None
+    resumed = folder.read_started(resume) if resume else None
+    if resume and not (resumed or repeated or any("task" in layer for layer in layers)):
         raise TaskError(
             f"{resume} holds no checkpoint. Give the run's whole command, with --out and --resume."
         )
-    request = request_of(*(run["settings"] for run in (repeated, begun) if run), *layers)
+    request = request_of(*(run["settings"] for run in (repeated, resumed) if run), *layers)
     if repeated:
         for name, digest in hash_data(request).items():
             if digest != repeated["data_sha256"].get(name) and not any(name in layer for layer in layers):
@@ -61,9 +61,15 @@ def plan(*layers: Mapping[str, Any], repeat: Path | None, resume: Path | None) -
 
 
 def request_of(*layers: Mapping[str, Any], check_files: bool = True) -> Request:
-    """Check all that can be checked before data is loaded. A later layer overrides an earlier one.
+    """A request, checked as far as it can be before its data is loaded.
 
-    A setting stands in its section's table, under a dotted name, or under its bare name.
+    Args:
+        *layers: Settings, of which a later layer overrides an earlier one. A setting may be inside its
+            section's table, under a dotted name (`solver.tol`) or under its bare name.
+        check_files: Whether the files that it names must exist.
+
+    Raises:
+        TaskError: If a name is unknown, a value has the wrong type or range, or a file is missing.
     """
     entries = [entry for layer in layers for entry in _entries(layer)]
     task = _find_task(dict(entries).get("task"))
@@ -77,22 +83,26 @@ def request_of(*layers: Mapping[str, Any], check_files: bool = True) -> Request:
         name = _resolve(name, schema, f"{task.name} with {family}")
         values[name] = convert(name, value, schema[name])
 
-    chosen: dict[str, Any] = {field.name: values[field.name] for field in RUN_FIELDS if field.name in values}
-    sections = {
-        section: {key.split(".")[1]: value for key, value in values.items() if key.startswith(f"{section}.")}
-        for section in _SECTIONS
-    }
-    chosen.update(sections, task=task.name, family=family)
-    request = Request(**chosen, options=DataOptions(**{k: values[k] for k in options if k in values}))
-    _check_ranges(request)
+    request = Request(
+        task.name,
+        **{field.name: values[field.name] for field in RUN_FIELDS if field.name in values}
+        | {"family": family},
+        options=DataOptions(**{name: values[name] for name in options if name in values}),
+        **{section: _section(section, values) for section in _SECTIONS},
+    )
+    if request.solver:
+        from .constructor import solver_config  # It loads torch.
+
+        solver_config(request)
     if check_files:
         _check_files(request, task)
     return request
 
 
 def settings_of(request: Request) -> dict[str, Any]:
-    """What `request_of` takes, as JSON."""
-    options = {name: value for name, value in vars(request.options).items() if value != _default(name)}
+    """The request as JSON, in a form that `request_of` reads back."""
+    defaults = vars(DataOptions())
+    options = {name: value for name, value in vars(request.options).items() if value != defaults[name]}
     given = {name: value for name, value in vars(request).items() if name != "options" and value is not None}
     return json.loads(json.dumps(given | options, default=lambda path: str(path.absolute())))
 
@@ -105,16 +115,19 @@ def hash_data(request: Request) -> dict[str, str]:
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """What would make two runs end differently. Each has the `settings` and `data_sha256` of a record."""
     was, now = (dict(_entries(run["settings"])) for run in (first, second))
-    hashes = first["data_sha256"], second["data_sha256"]
-    return [
+    old_hashes = first["data_sha256"]
+    new_hashes = second["data_sha256"]
+    changes = [
         f"{name} was {was.get(name, 'not set')} and is now {now.get(name, 'not set')}"
         for name in sorted((was.keys() | now.keys()) - {*_PATHS, "checkpoint_every"})
         if was.get(name, ...) != now.get(name, ...)
-    ] + [f"the contents of --{name} differ" for name in _PATHS if hashes[0].get(name) != hashes[1].get(name)]
+    ]
+    changed_files = [name for name in _PATHS if old_hashes.get(name) != new_hashes.get(name)]
+    return changes + [f"the contents of --{name} differ" for name in changed_files]
 
 
-def _default(option: str) -> Any:
-    return getattr(DataOptions(), option)
+def _section(section: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.split(".")[1]: value for name, value in values.items() if name.startswith(f"{section}.")}
 
 
 def _entries(layer: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -157,33 +170,17 @@ def _section_schema(family: str) -> dict[str, Any]:
 def _resolve(name: str, schema: Mapping[str, Any], owner: str) -> str:
     """The setting's name in `schema`."""
     for full in (name, *(f"{section}.{name}" for section in _SECTIONS)):
-        if full in schema and kinds(schema[full]):
+        if full in schema and settable_types(schema[full]):
             return full
         if full in schema:
             raise TaskError(f"{full} cannot be set: the task and its data decide it.")
     if tasks := next((field.metadata["tasks"] for field in fields(DataOptions) if field.name == name), None):
         raise TaskError(f"{name} is not a setting of {owner}; it is for the tasks {', '.join(tasks)}.")
-    settable = {full.split(".")[-1]: full for full in schema if kinds(schema[full])}
+    settable = {full.split(".")[-1]: full for full in schema if settable_types(schema[full])}
     settable |= {flag: f"--{flag}" for flag in ("out", "config", "resume", "repeat")}
     settable["lr"] = settable["learning_rate"]
     nearest = difflib.get_close_matches(name.split(".")[-1].lower(), settable, n=1, cutoff=0)[0]
     raise TaskError(f"{name} is not a setting of {owner}; did you mean {settable[nearest]}?")
-
-
-def _check_ranges(request: Request) -> None:
-    for field in RUN_FIELDS:
-        value, (low, high) = getattr(request, field.name), field.metadata["range"]
-        if isinstance(value, int | float) and not low <= value <= high:
-            raise TaskError(f"{field.name} must be from {low} to {high}; got {value}.")
-    if request.training or request.solver:
-        from ...solvers.config import SolverConfig
-        from .experiment import check_training
-
-        try:
-            check_training(request.training)
-            SolverConfig(**request.solver)
-        except ValueError as error:
-            raise TaskError(str(error)) from error
 
 
 def _paths(request: Request) -> dict[str, Path]:
