@@ -106,19 +106,19 @@ from .families.registry import silva_equilibrium_model as silva_equilibrium_mode
 from .families.sequence.model import SILVASequenceDEQ as SILVASequenceDEQ
 from .families.sequence.model import SILVASequenceOutput as SILVASequenceOutput
 from .families.silva.model import SILVALayer as SILVALayer
+from .families.transformer.layers import SILVAEquilibriumTransformerBlock as SILVAEquilibriumTransformerBlock
+from .families.transformer.layers import SILVAInjectedSelfAttention as SILVAInjectedSelfAttention
 from .families.transformer.model import SILVAGenerativeEquilibriumOutput as SILVAGenerativeEquilibriumOutput
 from .families.transformer.model import (
     SILVAGenerativeEquilibriumTransformer as SILVAGenerativeEquilibriumTransformer,
 )
 from .families.transformer.model import silva_distillation_loss as silva_distillation_loss
-from .operators.attention import SILVAInjectedSelfAttention as SILVAInjectedSelfAttention
 from .operators.convolution import SILVAMonotoneConvOperator as SILVAMonotoneConvOperator
 from .operators.graph import SILVAGraph as SILVAGraph
 from .operators.imaging import periodic_blur as periodic_blur
 from .operators.imaging import poisson_kl as poisson_kl
 from .operators.propagation import SILVAGraphSpectrum as SILVAGraphSpectrum
 from .operators.propagation import silva_normalized_gram as silva_normalized_gram
-from .operators.tokens import SILVAEquilibriumTransformerBlock as SILVAEquilibriumTransformerBlock
 from .solvers.config import SolverConfig as SolverConfig
 from .solvers.losses import fixed_point_correction as fixed_point_correction
 from .solvers.losses import jacobian_regularization as jacobian_regularization

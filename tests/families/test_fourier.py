@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import silva_networks as silva
-from silva_networks.operators import fourier
+from silva_networks.families.fourier import layers as fourier
 
 
 def lively(module, size=0.3):
@@ -75,12 +75,6 @@ def test_the_inverse_real_fft_never_sees_an_imaginary_zero_or_nyquist_mode(monke
     assert not spectrum[:, 0].imag.any()
 
 
-def test_few_modes_use_matrices_and_many_an_fft():
-    field = torch.zeros(1, 1024, 1)
-    assert type(fourier.SpectralConvolution(1, (12,)).prepare(field).basis) is fourier.MatrixBasis
-    assert type(fourier.SpectralConvolution(1, (256,)).prepare(field).basis) is fourier.FourierBasis
-
-
 @pytest.mark.usefixtures("float64")
 def test_the_default_layer_injects_outside_the_activation():
     block, (v, g) = lively(silva.SILVAFNODEQBlock(3, depth=2, state_scale=0.3)), torch.randn(2, 2, 3, 9, 10)
@@ -109,7 +103,7 @@ def test_the_papers_model(padding, cells):
 @pytest.mark.parametrize(
     ("grid", "size", "options"),
     [
-        ((6, 7), 0.002, {}),  # Refined steps.
+        ((6, 7), 0.002, {}),
         ((6, 7), 0.3, {"injection": "inside"}),
         ((9,), 0.3, {"block_depth": 3, "activation": torch.relu}),
         ((3, 4, 5), 0.3, {"block_depth": 2}),

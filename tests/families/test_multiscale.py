@@ -46,29 +46,6 @@ def test_image_layer_is_accurate_at_any_scale_and_honours_a_changed_kernel(scale
             assert (value - truth).norm() < 1e-4 * truth.norm()
 
 
-@pytest.mark.parametrize("blocks", [1, 2])
-def test_held_updates_save_evaluations_and_change_nothing(blocks, float64):
-    model, x, calls = small((4, 8), expansion=3, blocks_per_scale=blocks), torch.randn(2, 1, 6, 5), []
-    fast, actual = with_gradients(model, x)
-    model.transition_module.branches[0][0].conv1.register_forward_hook(lambda *_: calls.append(1))
-    plain, expected = with_gradients(model, x)
-    assert_close(actual, expected)
-    assert len(calls) >= plain.evaluations
-    assert fast.evaluations < 0.7 * plain.evaluations
-    assert fast.backward.evaluations < 0.7 * plain.backward.evaluations
-
-
-def test_held_updates_give_the_second_derivatives_of_lent_weights(float64):
-    model, other, x = small(expansion=3), small(expansion=3), torch.randn(2, 1, 4, 4)
-    other.config, weights = silva.SolverConfig("picard"), dict(other.named_parameters())
-
-    def curvature(states):
-        slopes = torch.autograd.grad(states[0].sin().sum(), weights.values(), create_graph=True)
-        return torch.autograd.grad(sum(slope.square().sum() for slope in slopes), weights.values())
-
-    assert_close(curvature(torch.func.functional_call(model, weights, x)), curvature(other(x)))
-
-
 def test_a_lone_image_may_shrink_to_one_pixel():
     model, x = small(), torch.randn(2, 1, 2, 2)
     assert_close(model(x[:1])[1], model(x)[1][:1], rtol=0, atol=1e-4)
@@ -134,10 +111,9 @@ def test_a_new_model_converges_on_blank_faint_and_glaring_images():
     assert max(result.solver_result.iterations, result.solver_result.backward.iterations) <= 30
 
 
-@pytest.mark.parametrize("expansion", [1, 3])
-def test_each_image_has_its_own_status_and_a_nan_stays_in_it(expansion):
+def test_each_image_has_its_own_status_and_a_nan_stays_in_it():
     model, x = (
-        small(expansion=expansion, config=silva.SolverConfig(on_failure="ignore")),
+        small(config=silva.SolverConfig(on_failure="ignore")),
         torch.randn(3, 1, 4, 4),
     )
     clean = model(x)
@@ -149,9 +125,8 @@ def test_each_image_has_its_own_status_and_a_nan_stays_in_it(expansion):
         assert_close(state[::2], expected[::2], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("expansion", [1, 3])
-def test_it_resumes_from_initial_states(expansion):
-    model, x = small(expansion=expansion), torch.randn(2, 1, 4, 4)
+def test_it_resumes_from_initial_states():
+    model, x = small(), torch.randn(2, 1, 4, 4)
     assert model(x, initial_states=list(model(x)), return_result=True).solver_result.iterations == 0
     with pytest.raises(
         ValueError, match=r"initial_states must have the shapes \[\(2, 2, 4, 4\), \(2, 4, 2, 2"
@@ -210,7 +185,7 @@ def test_bad_arguments_are_named(options, message):
 
 def test_empty_batches_and_low_precision():
     x = torch.randn(2, 1, 4, 4)
-    for model in (small(), small(expansion=3), silva.SILVAImageLayer(1, 2)):
+    for model in (small(), silva.SILVAImageLayer(1, 2)):
         assert len(model(x[:0])[0] if hasattr(model, "channels") else model(x[:0])) == 0
         exact = model(x)[0]
         assert_close(model.bfloat16()(x.bfloat16())[0].float(), exact, rtol=0, atol=0.05)

@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import silva_networks as silva
-from silva_networks.operators.tokens import grid_positions
+from silva_networks.families.transformer.layers import grid_positions
 
 Model = silva.SILVAGenerativeEquilibriumTransformer
 SMALL = {"in_channels": 2, "hidden_dim": 8, "heads": 2, "expansion": 2}
@@ -34,45 +34,27 @@ def test_the_injection_is_an_ordinary_transformer_on_placed_patches(float64):
         positions[5].numpy(), np.concatenate([f(i * angles) for i in (1, 2) for f in (np.sin, np.cos)])
     )
     tokens = model.patch_embed(x).flatten(2).mT + positions
-    expected = model.injection_projection(
-        nn.TransformerEncoderLayer.forward(model.injection_blocks[0], tokens)
-    )
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True, norm_first=True)
+    layer.load_state_dict(model.injection_blocks[0].state_dict())
+    expected = model.injection_projection(layer(tokens))
     assert_close(model(x, return_result=True).injection, expected)
 
 
-@pytest.mark.parametrize("variant", ["hooked", "sdpa", "chunked", "manual"])
+@pytest.mark.parametrize("variant", ["chunked", "manual"])
 def test_every_path_gives_the_same_values_and_two_derivatives(variant, float64):
     x, labels = torch.randn(2, 2, 2, 6, requires_grad=True), torch.tensor([1, 0])
-    options = {"hooked": {}, "chunked": {"attention_mode": "chunked", "query_chunk_size": 2}}
+    options = {"chunked": {"attention_mode": "chunked", "query_chunk_size": 2}}
     models = (
         Model(**SMALL, classes=2),
         Model(**SMALL, classes=2, **options.get(variant, {"attention_mode": variant})),
     )
     models[1].load_state_dict(models[0].state_dict())
-    calls, results = [], []
-    if variant == "hooked":  # A hook anywhere in a block must turn its fast path off.
-        models[1].equilibrium_blocks[1].feed_forward[1].register_forward_hook(lambda *_: calls.append(1))
+    results = []
     for model in models:
         output = model(x, labels=labels)
         first = torch.autograd.grad(output.square().sum(), [x, *model.parameters()], create_graph=True)
         results.append((output, first, torch.autograd.grad(first[0].square().sum(), x)))
     assert_close(*results)
-    assert bool(calls) == (variant == "hooked")
-
-
-@pytest.mark.parametrize("sharp", [False, True])
-def test_correcting_the_mean_changes_nothing_and_saves_steps_where_tokens_are_alike(sharp, float64):
-    model, x, records, results = Model(1, hidden_dim=16), torch.randn(3, 1, 6, 6), [], []
-    if sharp:  # Each token attends to itself.
-        query, key, _ = model.injection_projection.weight.data.mul_(5).view(2, 3, 16, 16).unbind(1)
-        key.copy_(query)
-    for z0 in (None, torch.zeros(3, 9, 16)):
-        result = model(x, z0=z0, return_result=True)
-        records.append(result.solver_result)
-        results.append((result.output, torch.autograd.grad(result.output.sin().sum(), model.parameters())))
-    assert_close(*results)
-    corrected, plain = ((record.iterations, record.backward.iterations) for record in records)
-    assert all(ours <= (1 if sharp else 0.75) * its for ours, its in zip(corrected, plain, strict=True))
 
 
 class Halving(nn.Module):
@@ -106,6 +88,8 @@ def test_the_default_model_converges_at_any_size_and_precision():
     model = Model()
     for shape in ((2, 3, 8, 8), (1, 3, 2, 10), (0, 3, 4, 4)):
         assert model(torch.randn(shape)).shape == shape
+    model(torch.randn(0, 3, 4, 4)).sum().backward()
+    assert not any(parameter.grad.any() for parameter in model.parameters())
     x = torch.randn(2, 3, 4, 4)
     with torch.autocast("cpu", torch.bfloat16):
         rough = model(x)

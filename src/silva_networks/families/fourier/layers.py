@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...operators.layer import is_plain
 from ...solvers.checks import check_counts
 
-# Multiply-adds a grid point and axis beyond which an FFT beats computing only the retained modes.
+# An FFT is faster than matrix products that need more multiply-adds than this, per point and axis.
 _FFT_BREAK_EVEN = 72
 
 
@@ -24,15 +23,11 @@ class FourierBasis:
     """
 
     def __init__(self, like: Tensor, frequencies: Sequence[range]) -> None:
-        self.grid, self.dtype = like.shape[1:-1], like.dtype
-        self.wide = torch.promote_types(like.dtype, torch.float32)
+        self.grid = like.shape[1:-1]
+        self.dtype = like.dtype
+        self.wide = torch.promote_types(like.dtype, torch.float32)  # Half precision has no complex product.
         self.counts = [len(band) for band in frequencies]
         self.bands = [torch.arange(band.start, band.stop, device=like.device) for band in frequencies]
-
-    def squared_norms(self) -> Tensor:
-        """For each mode, the factor by which the transpose of `synthesise` exceeds `analyse`."""
-        norms = math.prod(self.grid) * (1 + self.bands[0].sign().to(self.wide))
-        return norms.repeat_interleave(math.prod(self.counts[1:]))[:, None, None]
 
     def analyse(self, field: Tensor) -> Tensor:
         values = torch.fft.rfft(field.to(self.wide), dim=1, norm="forward")[:, : self.counts[0]]
@@ -47,13 +42,13 @@ class FourierBasis:
             size = self.grid[axis - 1]
             full = values.new_zeros(*values.shape[:axis], size, *values.shape[axis + 1 :])
             values = torch.fft.ifft(full.index_copy(axis, band % size, values), dim=axis, norm="forward")
-        # Backends disagree on what an imaginary zero mode means, so they are never shown one.
+        # Backends treat an imaginary part of the zero frequency differently, so remove it first.
         values = torch.cat((values[:, :1].real, values[:, 1:]), 1)
         return torch.fft.irfft(values, self.grid[0], dim=1, norm="forward").to(self.dtype)
 
 
 class MatrixBasis(FourierBasis):
-    """The same by one real matrix product an axis, which never computes a discarded mode.
+    """The same coefficients by one real matrix product for each axis, skipping the discarded modes.
 
     Each product leaves the real and imaginary parts just ahead of the next axis, so that no
     transposition is needed in between.
@@ -65,15 +60,18 @@ class MatrixBasis(FourierBasis):
         for axis, (band, size) in enumerate(zip(self.bands, self.grid, strict=True)):
             turns = band[:, None] * torch.arange(size, device=like.device) % size
             angle = turns.to(self.wide) * (2 * math.pi / size)
-            cos, sin = angle.cos(), angle.sin()
+            cos = angle.cos()
+            sin = angle.sin()
             matrix = torch.stack((cos, -sin), 1)
             if axis:
                 matrix = inverse = torch.cat((matrix, torch.stack((sin, cos), 1)), 2)
             else:
                 inverse = matrix * (1 + band.sign())[:, None, None]
-            down, up = (m.flatten(0, 1).to(self.dtype) for m in (matrix / size, inverse))
-            before, after = math.prod(self.counts[:axis]), math.prod(like.shape[axis + 2 :])
-            self._stages.append((down, up.T.contiguous(), before, after))
+            analysis = (matrix / size).flatten(0, 1).to(self.dtype)
+            synthesis = inverse.flatten(0, 1).to(self.dtype).T.contiguous()
+            before = math.prod(self.counts[:axis])
+            after = math.prod(like.shape[axis + 2 :])
+            self._stages.append((analysis, synthesis, before, after))
 
     def analyse(self, field: Tensor) -> Tensor:
         values = field
@@ -95,9 +93,10 @@ def _left_multiply(matrix: Tensor, values: Tensor, blocks: int, width: int) -> T
 
 
 def _cheaper_basis(like: Tensor, frequencies: Sequence[range]) -> FourierBasis:
-    cost, share = 0.0, 1.0
+    cost = 0.0
+    share = 1.0  # Of the values that are left after the axes so far.
     for band, size in zip(frequencies, like.shape[1:-1], strict=True):
-        cost += (4 if cost else 2) * len(band) * share
+        cost += (4 if cost else 2) * len(band) * share  # Only the first axis has real input.
         share *= len(band) / size
     by_fft = cost > _FFT_BREAK_EVEN * len(frequencies) and like.numel() > 0
     return (FourierBasis if by_fft else MatrixBasis)(like, frequencies)
@@ -112,6 +111,9 @@ class FourierMap(NamedTuple):
     def __call__(self, field: Tensor) -> Tensor:
         return self.basis.synthesise(torch.bmm(self.basis.analyse(field), self.weight))
 
+    def transposed(self) -> FourierMap:
+        return FourierMap(self.basis, self.weight.mH.contiguous())
+
 
 class SpectralConvolution(nn.Module):
     """The weights of a `FourierMap`, shaped (*frequencies, in, out, real and imaginary).
@@ -125,12 +127,13 @@ class SpectralConvolution(nn.Module):
         shape = (modes[0], *(2 * count for count in modes[1:]), channels, channels, 2)
         self.weight = nn.Parameter(torch.randn(shape) / channels**2)
 
-    def prepare(self, like: Tensor) -> FourierMap:
-        """The map on `like`'s grid. It keeps the frequencies under Nyquist's, whose sign is lost."""
+    def on_grid(self, like: Tensor) -> FourierMap:
+        """The map on `like`'s grid, without the frequencies from Nyquist's up, which it cannot hold."""
         weight: Tensor = self.weight
         frequencies = []
         for axis, (count, size) in enumerate(zip(self.modes, like.shape[1:-1], strict=True)):
-            lowest, highest = -count if axis else 0, (size - 1) // 2
+            lowest = -count if axis else 0
+            highest = (size - 1) // 2
             band = range(max(lowest, -highest), min(count, highest + 1))
             if len(band) < weight.shape[axis]:
                 weight = weight.narrow(axis, band.start - lowest, len(band))
@@ -140,7 +143,7 @@ class SpectralConvolution(nn.Module):
         return FourierMap(basis, matrices)
 
     def forward(self, field: Tensor) -> Tensor:
-        return self.prepare(field)(field)
+        return self.on_grid(field)(field)
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[-2]}, modes={self.modes}"
@@ -151,7 +154,8 @@ class FourierLayer(nn.Module):
 
     def __init__(self, channels: int, modes: Sequence[int], pointwise_width: int | None) -> None:
         super().__init__()
-        self.spectral, self.local = SpectralConvolution(channels, modes), nn.Linear(channels, channels)
+        self.spectral = SpectralConvolution(channels, modes)
+        self.local = nn.Linear(channels, channels)
         self.pointwise: nn.Module = nn.Identity()
         if pointwise_width is not None:
             check_counts(pointwise_width=pointwise_width)
@@ -159,18 +163,12 @@ class FourierLayer(nn.Module):
                 nn.Linear(channels, pointwise_width), nn.GELU(), nn.Linear(pointwise_width, channels)
             )
 
-    def is_affine(self) -> bool:
-        kinds = (self.spectral, SpectralConvolution), (self.local, nn.Linear), (self.pointwise, nn.Identity)
-        return all(is_plain(module, kind) for module, kind in kinds)
-
-    def prepare(self, like: Tensor) -> Callable[[Tensor], Tensor]:
-        spectral = (
-            self.spectral.prepare(like) if is_plain(self.spectral, SpectralConvolution) else self.spectral
-        )
-        return lambda field: self.pointwise(spectral(field)) + self.local(field)
-
     def forward(self, field: Tensor) -> Tensor:
-        return self.prepare(field)(field)
+        return self.combine(self.spectral, field)
+
+    def combine(self, spectral: Callable[[Tensor], Tensor], field: Tensor) -> Tensor:
+        """The layer, with `spectral` for K."""
+        return self.pointwise(spectral(field)) + self.local(field)
 
 
 class Pointwise(nn.Linear):

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..._torch.modes import is_transformed, uncompiled
+from ..._torch.modes import uncompiled
 from ...operators.channels import channels_first, channels_last
-from ...operators.layer import Activation, initial_state, is_plain, known_activation
-from ...operators.stock import leaves_steps_free
+from ...operators.gate import can_bypass
+from ...operators.layer import Activation, initial_state
 from ...solvers.checks import check_choice, check_counts, check_number, check_shape
-from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.config import SolverConfig
 from ...solvers.problem import Problem
 from ...solvers.result import SolverResult
-from ...solvers.solve import solve
+from ..base import EquilibriumModule
 from ..outputs import EquilibriumOutput
-from .fast import fused_problem
+from .fast import channels_last_problem
 from .layers import FourierLayer, Pointwise
 
+_BLOCK_DEFAULTS = {
+    "depth": 1,
+    "state_scale": 0.1,
+    "activation": torch.tanh,
+    "injection": "outside",
+    "pointwise_width": None,
+}
 _AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 
 
@@ -43,10 +50,24 @@ class SILVAFNODEQBlock(nn.Module):
     """`depth` layers v ← g + σ(s·(Kv + Wv + b)), where K mixes the channels of each low Fourier mode.
 
     Args:
+        channels: Channels of v and of g.
+        modes_height: Modes kept along the first axis of a 2-D field.
+        modes_width: Modes kept along its second axis.
+        depth: The number of layers.
         state_scale: s.
-        modes: The modes of each axis, for a field of 1, 2 or 3 dimensions.
+        activation: σ.
+        modes: In place of the two above, the modes of each axis of a 1-D, 2-D or 3-D field.
         injection: `inside` gives the paper's v ← σ(g + s·(Kv + Wv + b)).
         pointwise_width: Passes Kv through a two-layer GELU network of this width, as the paper does.
+
+    Raises:
+        ValueError: A size is not positive, or the modes are given in both ways.
+
+    Example:
+        >>> block = SILVAFNODEQBlock(4, modes=(3,))
+        >>> forcing = torch.randn(2, 4, 16)
+        >>> block(torch.zeros_like(forcing), forcing).shape
+        torch.Size([2, 4, 16])
     """
 
     def __init__(
@@ -66,56 +87,92 @@ class SILVAFNODEQBlock(nn.Module):
         check_counts(channels=channels, depth=depth)
         check_number("state_scale", state_scale)
         check_choice("injection", injection, ("outside", "inside"))
-        self.channels, self.modes = channels, _resolve_modes(modes, modes_height, modes_width)
-        self.state_scale, self.activation, self.injection = state_scale, activation, injection
-        self.depth, self.pointwise_width = depth, pointwise_width
+        self.channels = channels
+        self.modes = _resolve_modes(modes, modes_height, modes_width)
+        self.state_scale = state_scale
+        self.activation = activation
+        self.injection = injection
+        self.depth = depth
+        self.pointwise_width = pointwise_width
         self.layers = nn.ModuleList(FourierLayer(channels, self.modes, pointwise_width) for _ in range(depth))
 
     def forward(self, state: Tensor, forcing: Tensor) -> Tensor:
+        """Applies the layers once.
+
+        Args:
+            state: v, of shape (batch, channels, *grid).
+            forcing: g, of the same shape.
+
+        Returns:
+            The next state.
+
+        Raises:
+            ValueError: A shape is wrong.
+        """
         check_shape("state", state, "batch", self.channels, *_AXES[len(self.modes)])
         check_shape("forcing", forcing, *state.shape)
-        v, g = channels_last(state), channels_last(forcing)
-        return channels_first(self._prepare(g)(v, g))
+        return channels_first(self._apply_layers(self.layers, channels_last(state), channels_last(forcing)))
 
-    def _prepare(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """B(v, g), with channels last."""
-        layers: list[Any] = list(self.layers)
-        fields = [layer.prepare(like) if is_plain(layer, FourierLayer) else layer for layer in layers]
-        scale, activation, inside = self.state_scale, self.activation, self.injection == "inside"
-
-        def block(v: Tensor, g: Tensor) -> Tensor:
-            for field in fields:
-                v = activation(g.add(field(v), alpha=scale)) if inside else g + activation(scale * field(v))
-            return v
-
-        return block
-
-    def _problem(self, g: Tensor, start: Tensor) -> Problem:
-        """v = B(v, g), with channels last."""
-        layers: list[Any] = list(self.layers)
-        known = known_activation(self.activation)
-        affine = all(is_plain(layer, FourierLayer) and layer.is_affine() for layer in layers)
-        if known and affine and not is_transformed():
-            return fused_problem(layers, self.state_scale, known, self.injection == "inside", g, start)
-        return Problem(self._prepare(g), start, (g,), 1, cost="moderate")
+    def _apply_layers(self, layers: Iterable[Callable[[Tensor], Tensor]], v: Tensor, g: Tensor) -> Tensor:
+        for layer in layers:
+            if self.injection == "inside":
+                v = self.activation(g.add(layer(v), alpha=self.state_scale))
+            else:
+                v = g + self.activation(self.state_scale * layer(v))
+        return v
 
 
 @dataclass
 class SILVAOperatorOutput(EquilibriumOutput):
-    """`state` is on the padded grid and `output` on the input's."""
+    """The result of `SILVAFNODEQ`.
+
+    Attributes:
+        output: The prediction, (batch, out_channels, *grid).
+        state: The equilibrium, (batch, state_channels, *padded grid).
+        solver_result: The solve's record.
+
+    Example:
+        >>> result = SILVAFNODEQ(1, 4, 1, padding=2)(torch.randn(2, 1, 8, 8), return_result=True)
+        >>> result.output.shape, result.state.shape
+        (torch.Size([2, 1, 8, 8]), torch.Size([2, 4, 10, 10]))
+    """
 
 
-class SILVAFNODEQ(nn.Module):
-    """v = block(v, g + Σ branch(v)) with g = forcing_lift(a), followed by a readout, on any grid.
+class SILVAFNODEQ(EquilibriumModule):
+    """Maps a field a to readout(v), where v = block(v, g + Σ branch(v)) and g = forcing_lift(a).
+
+    No weight depends on the grid, so one model runs on any uniform grid.
 
     Args:
-        modes, injection, pointwise_width: As for `SILVAFNODEQBlock`.
+        in_channels: Channels of the input field.
+        state_channels: Channels of v.
+        out_channels: Channels of the prediction.
+        modes_height: Modes kept along the first axis of a 2-D field.
+        modes_width: Modes kept along its second axis.
+        block_depth: Fourier layers in the block.
+        state_scale: As for `SILVAFNODEQBlock`.
+        activation: As for `SILVAFNODEQBlock`.
+        forcing_lift: Maps the input to g; by default a linear map of each point's channels.
+        block: Replaces the default block. It is called as `block(state, forcing)`.
+        readout: Maps v, without its padding, to the prediction; by default pointwise and linear.
+        config: The solver's options.
+        modes: As for `SILVAFNODEQBlock`. Its length sets the number of axes.
+        injection: As for `SILVAFNODEQBlock`.
+        pointwise_width: As for `SILVAFNODEQBlock`.
         coordinates: Whether the lift also sees each point's position, i / size along each axis.
         padding: Zeros after each axis of g, for fields that are not periodic. An integer counts
             cells. A float is a fraction of the axis, and so means the same on every grid.
         decoder_width: Gives the paper's decoder: one more Fourier layer, and then a two-layer
             pointwise network of this width.
         branches: Modules of the state, such as a boundary or a mean-field term.
+
+    Raises:
+        ValueError: A size is not positive, or an option belongs to a part that was replaced.
+
+    Example:
+        >>> model = SILVAFNODEQ(in_channels=1, state_channels=8, out_channels=2)
+        >>> model(torch.randn(3, 1, 16, 12)).shape
+        torch.Size([3, 2, 16, 12])
     """
 
     def __init__(
@@ -141,7 +198,7 @@ class SILVAFNODEQ(nn.Module):
         decoder_width: int | None = None,
         branches: Sequence[nn.Module] = (),
     ) -> None:
-        super().__init__()
+        super().__init__(config)
         check_counts(in_channels=in_channels, state_channels=state_channels, out_channels=out_channels)
         check_counts(block_depth=block_depth)
         if isinstance(padding, Integral):
@@ -158,15 +215,17 @@ class SILVAFNODEQ(nn.Module):
             "injection": injection,
             "pointwise_width": pointwise_width,
         }
-        for (name, value), default in zip(
-            options.items(), (1, 0.1, torch.tanh, "outside", None), strict=True
-        ):
-            if block is not None and value not in (default, getattr(block, name, default)):
+        for name, default in _BLOCK_DEFAULTS.items():
+            if block is not None and options[name] not in (default, getattr(block, name, default)):
                 raise ValueError(f"{name} belongs to the default block; set it on your own block instead.")
         if forcing_lift is None:
             forcing_lift = Pointwise(in_channels + len(modes) * coordinates, state_channels)
-        self.in_channels, self.state_channels, self.out_channels = in_channels, state_channels, out_channels
-        self.axes, self.coordinates, self.padding = _AXES[len(modes)], coordinates, padding
+        self.in_channels = in_channels
+        self.state_channels = state_channels
+        self.out_channels = out_channels
+        self.axes = _AXES[len(modes)]
+        self.coordinates = coordinates
+        self.padding = padding
         self.forcing_lift = forcing_lift
         self.block = SILVAFNODEQBlock(state_channels, modes=modes, **options) if block is None else block
         self.branches = nn.ModuleList(branches)
@@ -179,64 +238,116 @@ class SILVAFNODEQ(nn.Module):
             hidden = Pointwise(state_channels, decoder_width)
             readout = nn.Sequential(hidden, nn.GELU(), Pointwise(decoder_width, out_channels))
         self.readout = Pointwise(state_channels, out_channels) if readout is None else readout
-        self.config = resolve_config(config)
 
     def lift(self, forcing_field: Tensor) -> Tensor:
-        """g, padded: the block's second argument."""
-        check_shape("forcing_field", forcing_field, "batch", self.in_channels, *self.axes)
-        grid = forcing_field.shape[2:]
-        if self.coordinates:
-            lines = [(torch.arange(size, dtype=torch.float64) / size).to(forcing_field) for size in grid]
-            positions = torch.stack(torch.meshgrid(*lines, indexing="ij"))
-            forcing_field = torch.cat((forcing_field, positions.expand(forcing_field.shape[0], -1, *grid)), 1)
-        g = self.forcing_lift(forcing_field)
-        check_shape("forcing_lift(forcing_field)", g, forcing_field.shape[0], self.state_channels, *self.axes)
-        return F.pad(g, [n for size in g.shape[:1:-1] for n in (0, self._cells(size))]) if self.padding else g
+        """Lifts the input to g, and pads it.
 
-    def forward(self, forcing_field: Tensor, *, z0: Tensor | None = None, return_result: bool = False) -> Any:
+        Args:
+            forcing_field: (batch, in_channels, *grid).
+
+        Returns:
+            (batch, state_channels, *padded grid).
+        """
+        check_shape("forcing_field", forcing_field, "batch", self.in_channels, *self.axes)
+        batch = forcing_field.shape[0]
+        if self.coordinates:
+            positions = _positions(forcing_field)
+            forcing_field = torch.cat((forcing_field, positions.expand(batch, *positions.shape)), 1)
+        g = self.forcing_lift(forcing_field)
+        check_shape("forcing_lift(forcing_field)", g, batch, self.state_channels, *self.axes)
+        if not self.padding:
+            return g
+        return F.pad(g, [cells for size in reversed(g.shape[2:]) for cells in (0, self._padded_cells(size))])
+
+    def transition(self, state: Tensor, forcing: Tensor) -> Tensor:
+        """The map whose fixed point is the state: v ← block(v, g + Σ branch(v)).
+
+        Args:
+            state: v, of shape (batch, state_channels, *padded grid).
+            forcing: g, which is `lift(forcing_field)`.
+
+        Returns:
+            The next state.
+        """
+        for branch in self.branches:
+            forcing = forcing + branch(state)
+        return self.block(state, forcing)
+
+    @overload
+    def forward(
+        self, forcing_field: Tensor, *, z0: Tensor | None = ..., return_result: Literal[False] = ...
+    ) -> Tensor: ...
+    @overload
+    def forward(
+        self, forcing_field: Tensor, *, z0: Tensor | None = ..., return_result: Literal[True]
+    ) -> SILVAOperatorOutput: ...
+    def forward(
+        self, forcing_field: Tensor, *, z0: Tensor | None = None, return_result: bool = False
+    ) -> Tensor | SILVAOperatorOutput:
+        """Solves for each field's state, and reads it out.
+
+        Args:
+            forcing_field: (batch, in_channels, *grid).
+            z0: The solve's start, (batch, state_channels, *padded grid); by default g.
+            return_result: Whether to return the state and the solve's record too.
+
+        Returns:
+            (batch, out_channels, *grid), or a `SILVAOperatorOutput`.
+
+        Raises:
+            ValueError: A shape is wrong.
+            ConvergenceError: The solve failed.
+        """
         result = self._solve(self.lift(forcing_field), z0)
         field = result.z
         if self.decoder is not None:
             field = self.decoder(channels_last(field)).movedim(-1, 1)
         if self.padding:
             field = field[(..., *map(slice, forcing_field.shape[2:]))]
-        output = self.readout(
-            field if isinstance(self.readout, Pointwise) else field.contiguous()
-        ).contiguous()
+        if not isinstance(self.readout, Pointwise):  # A user's readout may call `view`.
+            field = field.contiguous()
+        output = self.readout(field).contiguous()
         if not return_result:
             return output
         result.z, *result.states = (v.contiguous() for v in (result.z, *result.states))
         return SILVAOperatorOutput(output, result.z, result)
 
-    def _cells(self, size: int) -> int:
+    def _padded_cells(self, size: int) -> int:
         return int(self.padding) if isinstance(self.padding, Integral) else round(self.padding * size)
 
     @uncompiled
     def _solve(self, g: Tensor, z0: Tensor | None) -> SolverResult:
         start = g if z0 is None else initial_state(z0, g)
         block: Any = self.block
-        if not is_plain(block, SILVAFNODEQBlock):
-            transition = _with_branches(block, list(self.branches))
-            return solve(Problem(transition, start.contiguous(), (g.contiguous(),), 1), self.config)
+        if not (
+            can_bypass(self.transition, SILVAFNODEQ.transition, traceable=True)
+            and can_bypass(block, SILVAFNODEQBlock, recurse=False, traceable=True)
+        ):
+            return self.solve(Problem(self.transition, start.contiguous(), (g.contiguous(),), batch_dims=1))
         check_shape("forcing_lift(forcing_field)", g, "batch", block.channels, *_AXES[len(block.modes)])
-        g, config = channels_last(g), self.config
-        start = g if z0 is None else channels_last(start)
-        if self.branches:
-            branches = [lambda v, b=b: b(channels_first(v)).movedim(1, -1) for b in self.branches]
-            problem = Problem(_with_branches(block._prepare(g), branches), start, (g,), 1)
-        else:
-            problem = block._problem(g, start)
-        if not leaves_steps_free(config):
-            problem = replace(problem, iteration=None)
-        result = solve(problem, config)
+        result = self.solve(channels_last_problem(self, channels_last(g), channels_last(start)))
         result.z, *result.states = (v.movedim(-1, 1) for v in (result.z, *result.states))
         return result
 
 
-def _with_branches(block: Callable[..., Tensor], branches: Sequence[Any]) -> Callable[..., Tensor]:
-    return lambda v, g: block(v, sum((branch(v) for branch in branches), g))
+def _positions(field: Tensor) -> Tensor:
+    """(axes, *grid): each point's index along each axis, over that axis's size."""
+    dtype = torch.promote_types(field.dtype, torch.float32)
+    lines = [torch.arange(size, dtype=dtype, device=field.device) / size for size in field.shape[2:]]
+    return torch.stack(torch.meshgrid(*lines, indexing="ij")).to(field.dtype)
 
 
 def silva_fno_deq(**kwargs: Any) -> SILVAFNODEQ:
-    """A `SILVAFNODEQ`, from its constructor's keywords."""
+    """Builds a `SILVAFNODEQ`.
+
+    Args:
+        **kwargs: The arguments of its constructor.
+
+    Returns:
+        The model.
+
+    Example:
+        >>> silva_fno_deq(in_channels=1, state_channels=4, out_channels=1).state_channels
+        4
+    """
     return SILVAFNODEQ(**kwargs)

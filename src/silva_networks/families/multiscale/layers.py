@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..._torch.modes import is_transformed
+from ...operators.gate import fast_paths_allowed
 from ...solvers.checks import check_choice, check_counts, check_number
 
 
@@ -19,7 +19,7 @@ def convolution(inputs: int, outputs: int, size: int, stride: int = 1, bias: boo
 
 
 class _GroupNorm(nn.GroupNorm):
-    """Without PyTorch's refusal of a group of one value, which it meets only in a batch of one."""
+    """Allows a group of one value, which `nn.GroupNorm` refuses when the batch has one image."""
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -48,32 +48,30 @@ class ResidualBlock(nn.Module):
         inner = max(1, round(expansion * channels))
         self.conv1 = convolution(channels, inner, 5 if big_kernels > 0 else 3)
         self.conv2 = convolution(inner, channels, 5 if big_kernels > 1 else 3)
-        self.norm1, self.norm2, self.out_norm = (_norm(c, groups, eps) for c in (inner, channels, channels))
+        self.norm1 = _norm(inner, groups, eps)
+        self.norm2 = _norm(channels, groups, eps)
+        self.out_norm = _norm(channels, groups, eps)
         self.dropout = nn.Dropout2d(dropout)
 
-    def forward(self, z: Tensor, injection: Tensor | None, update: Update) -> Tensor:
-        return self.out_norm((update(self, z, injection) + z).relu_())
-
-    def update(self, z: Tensor, injection: Tensor | None) -> Tensor:
-        update = self.dropout(self.conv2(self.norm1(self.conv1(z)).relu_()))
-        return self.norm2(update if injection is None else update + injection)
-
-
-Update = Callable[[ResidualBlock, Tensor, Tensor | None], Tensor]
+    def forward(self, z: Tensor, injection: Tensor | None) -> Tensor:
+        update = self.dropout(self.conv2(self.norm1(self.conv1(z)).relu()))
+        update = self.norm2(update if injection is None else update + injection)
+        return self.out_norm((update + z).relu_())
 
 
 class MultiscaleTransition(nn.Module):
     """The map of Bai, Koltun and Kolter (2020), on states that halve in size from one to the next.
 
     Args:
+        channels: The width of each scale, the finest first.
         blocks_per_scale: Residual blocks; the first at each scale takes the injection.
         expansion: A block's inner channels, over its scale's.
         big_kernel_counts: How many of a block's two convolutions are 5 × 5 and not 3 × 3.
         groups: Normalisation groups, reduced where they do not divide the channels.
         dropout: The chance that a block's update loses a channel.
         interpolation: `nearest` or `bilinear`, for going up in resolution.
-        norm_eps: Added to each variance. At 1 no normalisation magnifies its input, and a new model
-            converges. At the usual 1e-5 they undo the smallness of weights, and it seldom does.
+        norm_eps: Added to each variance. At 1 no normalisation magnifies its input, so a new model
+            converges. The usual 1e-5 scales small weights back up, and then it seldom does.
     """
 
     def __init__(
@@ -90,8 +88,8 @@ class MultiscaleTransition(nn.Module):
     ) -> None:
         super().__init__()
         depths = _per_scale("blocks_per_scale", blocks_per_scale, len(channels), 1)
-        bigs = _per_scale("big_kernel_counts", big_kernel_counts, len(channels), 0)
-        check_number("big_kernel_counts", max(bigs), 0, 2, closed="both")
+        big_counts = _per_scale("big_kernel_counts", big_kernel_counts, len(channels), 0)
+        check_number("big_kernel_counts", max(big_counts), 0, 2, closed="both")
         check_counts(groups=groups)
         check_number("expansion", expansion)
         check_number("norm_eps", norm_eps)
@@ -100,7 +98,7 @@ class MultiscaleTransition(nn.Module):
         self.interpolation = interpolation
         self.branches: Any = nn.ModuleList(
             nn.ModuleList(ResidualBlock(c, expansion, big, groups, norm_eps, dropout) for _ in range(depth))
-            for c, depth, big in zip(channels, depths, bigs, strict=True)
+            for c, depth, big in zip(channels, depths, big_counts, strict=True)
         )
         self.projections = nn.ModuleDict(
             {
@@ -117,16 +115,13 @@ class MultiscaleTransition(nn.Module):
             for c in channels
         )
 
-    def forward(
-        self, states: Sequence[Tensor], injections: Sequence[Tensor], update: Update = ResidualBlock.update
-    ) -> tuple[Tensor, ...]:
-        """`update` is called in place of each block's method of that name."""
+    def forward(self, states: Sequence[Tensor], injections: Sequence[Tensor]) -> tuple[Tensor, ...]:
         features = []
         for blocks, z, injection in zip(self.branches, states, injections, strict=True):
-            if not is_transformed():  # Convolution and resizing are fastest with the channels last.
+            if fast_paths_allowed():  # Convolution and resizing are fastest with the channels last.
                 z = z.contiguous(memory_format=torch.channels_last)
             for depth, block in enumerate(blocks):
-                z = block(z, None if depth else injection, update)
+                z = block(z, None if depth else injection)
             features.append(z)
         return tuple(post(self._fuse(features, i)) for i, post in enumerate(self.post_fuse))
 
@@ -146,6 +141,8 @@ def _projection(inputs: int, outputs: int, halvings: int, groups: int, eps: floa
     layers: list[nn.Module] = []
     for _ in range(halvings - 1):
         layers += [convolution(inputs, inputs, 3, 2, bias=False), _norm(inputs, groups, eps), nn.ReLU()]
-    size, stride = (3, 2) if halvings > 0 else (1, 1)
-    last = convolution(inputs, outputs, size, stride, bias=False)
+    if halvings > 0:
+        last = convolution(inputs, outputs, 3, stride=2, bias=False)
+    else:
+        last = convolution(inputs, outputs, 1, bias=False)
     return nn.Sequential(*layers, last, _norm(outputs, groups, eps))

@@ -5,43 +5,72 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, overload
 
 from torch import Tensor, nn
 
-from ..._torch.modes import is_batched, is_transformed, uncompiled
-from ...operators.channels import with_channels_first
-from ...operators.stock import has_own_transition, is_stock, leaves_steps_free, outline, snapshot
+from ..._torch.modes import is_batched, uncompiled
+from ...operators.gate import fast_paths_allowed
 from ...solvers.checks import check_choice, check_counts, check_shape
-from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.config import SolverConfig
 from ...solvers.problem import Problem
 from ...solvers.result import SolverResult, register_as_pytree
-from ...solvers.solve import solve
-from .fast import LEAST_EXPANSION, lagging_problem
+from ..base import EquilibriumModule
 from .layers import MultiscaleTransition, convolution
 
 
 @register_as_pytree
 @dataclass
 class SILVAMultiscaleOutput:
-    """`output` and `states` are both the equilibrium: a feature map a scale, the finest first."""
+    """The result of `SILVAMultiscaleDEQ`.
+
+    Attributes:
+        output: The equilibrium: one feature map for each scale, the finest first.
+        states: The same tuple.
+        solver_result: The solve's record.
+
+    Example:
+        >>> result = SILVAMultiscaleDEQ(1, (4, 8))(torch.rand(2, 1, 6, 6), return_result=True)
+        >>> len(result.states), result.solver_result.converged
+        (2, True)
+    """
 
     output: tuple[Tensor, ...]
     states: tuple[Tensor, ...]
     solver_result: SolverResult
 
 
-class SILVAMultiscaleDEQ(nn.Module):
+class SILVAMultiscaleDEQ(EquilibriumModule):
     """Feature maps at several resolutions, found together as one equilibrium for each image.
 
     Args:
-        channels: Of each scale. A scale has half the height and width of the last, rounded up.
+        in_channels: Channels of the images.
+        channels: The width of each scale. A scale has half the height and width of the one before,
+            rounded up.
+        blocks_per_scale: Residual blocks: one number, or one for each scale.
+        expansion: A block's inner channels, over its scale's.
+        big_kernel_counts: How many of a block's two convolutions are 5 × 5 and not 3 × 3: one
+            number, or one for each scale.
+        groups: Normalisation groups, reduced where they do not divide the channels.
+        dropout: The chance that a block's update loses a channel, with one mask for a solve.
         stem_stride: The stride from the image to the finest scale.
         injection_mode: Whether the image enters at the `highest` resolution or at `all`.
         input_stem: For `highest`: maps the image to the finest scale's injection.
         injection_modules: For `all`: each maps the image to one scale's injection.
-        transition_module: Called as `transition_module(states, injections)`. The default is a
-            `MultiscaleTransition`, which takes the other arguments and `transition_kwargs`.
+        transition_module: Replaces the blocks and their fusion. It is called as
+            `transition_module(states, injections)`, and returns the next states.
+        config: The solver's options.
+        **transition_kwargs: `interpolation` (`nearest` or `bilinear`) for going up in resolution,
+            and `norm_eps` (1), which each normalisation adds to its variance.
+
+    Raises:
+        ValueError: A size is not positive, or an option belongs to a part that was replaced.
+
+    Example:
+        >>> model = SILVAMultiscaleDEQ(3, channels=(4, 8), expansion=2)
+        >>> fine, coarse = model(torch.rand(2, 3, 8, 8))
+        >>> fine.shape, coarse.shape
+        (torch.Size([2, 4, 8, 8]), torch.Size([2, 8, 4, 4]))
     """
 
     def __init__(
@@ -62,7 +91,7 @@ class SILVAMultiscaleDEQ(nn.Module):
         config: SolverConfig | None = None,
         **transition_kwargs: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(config)
         if not isinstance(channels, Sequence) or not channels:
             raise ValueError(f"channels must list each scale's width, as in (16, 32); got {channels!r}.")
         check_counts(in_channels=in_channels, stem_stride=stem_stride)
@@ -81,8 +110,11 @@ class SILVAMultiscaleDEQ(nn.Module):
             input_stem = _stem(in_channels, channels[0], stem_stride)
         if injection_mode == "all" and injection_modules is None:
             injection_modules = [_stem(in_channels, c, stem_stride << i) for i, c in enumerate(channels)]
-        self.in_channels, self.channels, self.injection_mode = in_channels, tuple(channels), injection_mode
-        self.input_stem, self.injection_modules = input_stem, nn.ModuleList(injection_modules)
+        self.in_channels = in_channels
+        self.channels = tuple(channels)
+        self.injection_mode = injection_mode
+        self.input_stem = input_stem
+        self.injection_modules = nn.ModuleList(injection_modules)
         self.transition_module: Any = _transition(
             transition_module,
             channels,
@@ -93,12 +125,16 @@ class SILVAMultiscaleDEQ(nn.Module):
             dropout=dropout,
             **transition_kwargs,
         )
-        self.config = resolve_config(config)
-        lags = transition_module is None and expansion >= LEAST_EXPANSION
-        self._built = outline(self.transition_module) if lags else None
 
     def inject(self, x: Tensor) -> tuple[Tensor, ...]:
-        """What the image adds at each scale, shaped like the state; zero where it does not enter."""
+        """What the image adds at each scale.
+
+        Args:
+            x: (batch, in_channels, height, width).
+
+        Returns:
+            A tuple shaped like the state, with zeros at the scales where the image does not enter.
+        """
         check_shape("x", x, "batch", self.in_channels, "height", "width")
         modules = self.injection_modules if self.input_stem is None else [self.input_stem]
         parts = [module(x) for module in modules]
@@ -111,28 +147,54 @@ class SILVAMultiscaleDEQ(nn.Module):
         return tuple(parts)
 
     def transition(self, states: Sequence[Tensor], injections: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """One step, where `injections` is `inject(x)`."""
+        """The map whose fixed point is the state.
+
+        Args:
+            states: One feature map for each scale.
+            injections: `inject(x)`.
+
+        Returns:
+            The next states.
+        """
         return tuple(self.transition_module(states, injections))
 
+    @overload
+    def forward(
+        self, x: Tensor, *, initial_states: Sequence[Tensor] | None = ..., return_result: Literal[False] = ...
+    ) -> tuple[Tensor, ...]: ...
+    @overload
+    def forward(
+        self, x: Tensor, *, initial_states: Sequence[Tensor] | None = ..., return_result: Literal[True]
+    ) -> SILVAMultiscaleOutput: ...
     def forward(
         self, x: Tensor, *, initial_states: Sequence[Tensor] | None = None, return_result: bool = False
-    ) -> Any:
-        """A tuple of feature maps, the finest first."""
+    ) -> tuple[Tensor, ...] | SILVAMultiscaleOutput:
+        """Solves for each image's feature maps.
+
+        Args:
+            x: (batch, in_channels, height, width).
+            initial_states: The solve's start, shaped like the output; by default zero.
+            return_result: Whether to return the solve's record too.
+
+        Returns:
+            A (batch, channels[i], heightᵢ, widthᵢ) tensor for each scale i, the finest first, or a
+            `SILVAMultiscaleOutput`.
+
+        Raises:
+            ValueError: A shape is wrong.
+            ConvergenceError: The solve failed.
+        """
         result = self._solve(self.inject(x), initial_states)
         return SILVAMultiscaleOutput(result.z, result.z, result) if return_result else result.z
 
     @uncompiled
     def _solve(self, injections: tuple[Tensor, ...], initial_states: Sequence[Tensor] | None) -> SolverResult:
-        start, module = _start(initial_states, injections), self.transition_module
-        stock = has_own_transition(self, SILVAMultiscaleDEQ) and is_stock(self._built, module)
-        if stock and leaves_steps_free(self.config) and not is_transformed():
-            problem = lagging_problem(snapshot(module), start, injections)
-            result = with_channels_first(solve(problem, self.config))
-        else:
-            result = solve(Problem(self.transition, start, (injections,), 1), self.config)
-        if isinstance(module, MultiscaleTransition) and not is_transformed():
-            for state in filter(lambda state: state.requires_grad, result.z):
-                state.register_hook(_refuse_batched)
+        start = _start(initial_states, injections)
+        result = self.solve(Problem(self.transition, start, (injections,), batch_dims=1, cost="expensive"))
+        if isinstance(self.transition_module, MultiscaleTransition) and fast_paths_allowed():
+            for state in result.z:
+                if state.requires_grad:
+                    state.register_hook(_refuse_batched)
         return result
 
 
@@ -153,9 +215,8 @@ def _transition(given: nn.Module | None, channels: Sequence[int], **options: Any
     if given is None:
         return MultiscaleTransition(channels, **options)
     known = inspect.signature(MultiscaleTransition).parameters
-    if unused := [
-        name for name, value in options.items() if name not in known or value != known[name].default
-    ]:
+    unused = [name for name, value in options.items() if name not in known or value != known[name].default]
+    if unused:
         raise ValueError(
             f"Only the default transition takes {', '.join(unused)}; set that on your own instead."
         )
@@ -165,7 +226,8 @@ def _transition(given: nn.Module | None, channels: Sequence[int], **options: Any
 def _start(states: Sequence[Tensor] | None, injections: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     if states is None:
         return tuple(part.new_zeros(part.shape) for part in injections)
-    expected, got = ([tuple(getattr(part, "shape", ())) for part in parts] for parts in (injections, states))
+    expected = [tuple(part.shape) for part in injections]
+    got = [tuple(getattr(state, "shape", ())) for state in states]
     if got != expected:
         raise ValueError(f"initial_states must have the shapes {expected}; got {got}.")
     return tuple(state.to(part) for state, part in zip(states, injections, strict=True))

@@ -1,122 +1,144 @@
-"""zₜ = norm(block(xₜ + γzₜ₋₁)) and its backward system, each solved a token at a time.
+"""zₜ = norm(block(xₜ + γzₜ₋₁)) and its backward system, each solved one token at a time.
 
-Both are triangular, so substitution takes the arithmetic of one step. Its cost is rather that of
+Both are triangular, so substitution takes the arithmetic of one step. Most of its time goes on
 calling small kernels, which is why the block is written out here in as few of them as possible.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
-from .layers import CausalBlock
+from ..._torch.derivatives import gelu_backward, layer_norm_with_pullback, softmax_backward
+from ...solvers.problem import Problem
+from ...solvers.products import Product
 
-Pullback = Callable[[Tensor], Tensor]
+
+def substituted_problem(model: Any, injection: Tensor) -> Problem:
+    """The problem of an unmodified `model`. Both solves start from their solutions, and only confirm them."""
+    substitution = _Substitution(model, injection)
+    states = torch.stack(substitution.forward(injection, torch.is_grad_enabled()), 1)
+
+    def adjoint(backward: Problem, _fz: Tensor) -> Problem:
+        solution = torch.stack(substitution.backward(backward.start)[::-1], 1)
+        return replace(backward, start=solution, start_is_solution=True)
+
+    default_backward = model.config.backward_solver == "auto" and model.config.backward_max_iter is None
+    return Problem(
+        model.transition,
+        states,
+        (injection,),
+        batch_dims=1,
+        adjoint=adjoint if default_backward else None,
+        trusted=True,
+        start_is_solution=True,
+        cost="expensive",
+    )
 
 
-class Substitution:
-    """For one batch of injections x, with the weights as they are now.
+class _Saved(NamedTuple):
+    """What the backward pass needs of one token: the three norms' pullbacks, and GELU's input."""
 
-    Attributes:
-        states: The solution z, which is not differentiable.
-    """
+    first_norm: Product
+    middle_norm: Product
+    last_norm: Product
+    hidden: Tensor
 
-    def __init__(self, block: CausalBlock, norm: nn.LayerNorm, scale: float, injection: Tensor) -> None:
+
+class _Substitution:
+    """The two passes over one batch, which share a cache of its queries, keys and values."""
+
+    def __init__(self, model: Any, injection: Tensor) -> None:
+        block = model.block
         middle_norm, widen, _, narrow = block.feed_forward
-        layers: tuple[Any, ...] = block.qkv, block.output, widen, narrow
+        layers = (block.qkv, block.output, widen, narrow)
         self._weights = [layer.weight for layer in layers]
         self._biases = [layer.bias for layer in layers[1:]]
-        self._norms = [_layer_norm(module) for module in (block.norm, middle_norm, norm)]
-        self._scale, self._window = scale, block.local_window or injection.shape[1]
-        self._turns = block.turns(injection).unflatten(1, (3, block.heads, -1))
-        length, _, heads, pairs = self._turns.shape
-        self._turns[:, 0] *= (2 * pairs) ** -0.5  # The scale of the scores.
+        self._norms = [layer_norm_with_pullback(norm) for norm in (block.norm, middle_norm, model.norm)]
+        self._scale = model.state_scale
+        self._window = block.local_window or injection.shape[1]
+        self._rotations = block.rotations(injection).unflatten(1, (3, block.heads, -1))
+        length, _, heads, pairs = self._rotations.shape
+        self._rotations[:, 0] *= (2 * pairs) ** -0.5  # The queries take the scale of the scores.
         self._qkv = injection.new_empty(3, len(injection), heads, length, 2 * pairs)
-        self._visits: list[tuple[Pullback, Pullback, Pullback, Tensor]] = []
-        self.states = torch.stack(self._forward(injection, torch.is_grad_enabled()), 1)
+        self._saved: list[_Saved] = []
 
     @torch.inference_mode()  # Kernels are quicker to call in it.
-    def _forward(self, injection: Tensor, remember: bool) -> list[Tensor]:
+    def forward(self, injection: Tensor, save: bool) -> list[Tensor]:
+        """Each token's state, from the first to the last."""
         project, output, widen, narrow = (weight.T for weight in self._weights)
         output_bias, widen_bias, narrow_bias = self._biases
         first_norm, middle_norm, last_norm = self._norms
-        (queries, keys, values), (packed, pairs) = self._qkv, self._token()
-        z, states = torch.zeros_like(injection[:, 0]), []
-        rows = zip(injection.unbind(1), self._turns, _by_token(self._qkv), queries.split(1, 2), strict=True)
-        for t, (token, turn, turned, query) in enumerate(rows):
-            u, seen = token.add(z, alpha=self._scale), self._seen(t)
-            normal, first = first_norm(u)
-            torch.mm(normal, project, out=packed)
-            torch.mul(pairs, turn, out=turned)
+        queries, keys, values = self._qkv
+        packed, pairs = self._token_buffer()
+        z = torch.zeros_like(injection[:, 0])
+        states = []
+        tokens = injection.unbind(1), self._rotations, _by_token(self._qkv), queries.split(1, 2)
+        for t, (token, rotation, rotated, query) in enumerate(zip(*tokens, strict=True)):
+            visible = self._visible(t)
+            u = token.add(z, alpha=self._scale)
+            normalized, first = first_norm(u)
+            torch.mm(normalized, project, out=packed)
+            torch.mul(pairs, rotation, out=rotated)
             attended = F.scaled_dot_product_attention(
-                query, keys.narrow(2, *seen), values.narrow(2, *seen), scale=1.0
+                query, keys.narrow(2, *visible), values.narrow(2, *visible), scale=1.0
             )
             h = torch.addmm(output_bias, attended.flatten(1), output).add_(u)
-            normal, middle = middle_norm(h)
-            hidden = torch.addmm(widen_bias, normal, widen)
+            normalized, middle = middle_norm(h)
+            hidden = torch.addmm(widen_bias, normalized, widen)
             z, last = last_norm(torch.addmm(narrow_bias, F.gelu(hidden), narrow).add_(h))
             states.append(z)
-            if remember:
-                self._visits.append((first, middle, last, hidden))
+            if save:
+                self._saved.append(_Saved(first, middle, last, hidden))
         return states
 
-    def backward(self, g: Tensor) -> Tensor:
-        """The solution of v = g + Jᵀv."""
-        return torch.stack(self._backward(g)[::-1], 1)
-
     @torch.inference_mode()
-    def _backward(self, g: Tensor) -> list[Tensor]:
-        """Each name stands for the gradient of its namesake in `_forward`, but for Q, K and V."""
+    def backward(self, rhs: Tensor) -> list[Tensor]:
+        """The solution of v = rhs + Jᵀv, from the last token to the first."""
         project, output, widen, narrow = self._weights
-        (queries, keys, values), (packed, pairs) = self._qkv.flatten(1, 2), self._token()
-        gradients = torch.zeros_like(self._qkv)
-        for_queries, for_keys, for_values = gradients.flatten(1, 2)
-        inputs = torch.stack([visit[3] for visit in self._visits])
-        slopes = torch.ops.aten.gelu_backward(torch.ones_like(inputs), inputs)
-        u, solution = torch.zeros_like(g[:, 0]), []
-        columns = g.unbind(1), self._turns.conj_physical(), _by_token(gradients), queries.split(1, 1), slopes
-        for t, (given, turn, turned, query, slope) in reversed(list(enumerate(zip(*columns, strict=True)))):
-            (first, middle, last, _), seen = self._visits[t], self._seen(t)
-            solution.append(z := given.add(u, alpha=self._scale))
-            total = last(z)
-            h = middle(total.mm(narrow).mul_(slope).mm(widen)).add_(total)
-            attended, key = h.mm(output).view(query.shape), keys.narrow(1, *seen)
+        queries, keys, values = self._qkv.flatten(1, 2)
+        packed, pairs = self._token_buffer()
+        qkv_grad = torch.zeros_like(self._qkv)
+        query_grad, key_grad, value_grad = qkv_grad.flatten(1, 2)
+        hidden = torch.stack([saved.hidden for saved in self._saved])
+        slopes = gelu_backward(torch.ones_like(hidden), hidden)
+        u_grad = torch.zeros_like(rhs[:, 0])
+        solution = []
+        unrotations = self._rotations.conj_physical()
+        tokens = rhs.unbind(1), unrotations, _by_token(qkv_grad), queries.split(1, 1), slopes, self._saved
+        for t, token in reversed(list(enumerate(zip(*tokens, strict=True)))):
+            given, unrotation, rotated_grad, query, slope, saved = token
+            visible = self._visible(t)
+            solution.append(given.add(u_grad, alpha=self._scale))
+            sum_grad = saved.last_norm(solution[-1])
+            h_grad = saved.middle_norm(sum_grad.mm(narrow).mul_(slope).mm(widen)).add_(sum_grad)
+            attended_grad = h_grad.mm(output).view(query.shape)
+            key = keys.narrow(1, *visible)
             weights = query.bmm(key.mT).softmax(2)
-            scores = attended.bmm(values.narrow(1, *seen).mT)
-            scores = torch._softmax_backward_data(scores, weights, 2, weights.dtype)
-            for_queries.narrow(1, t, 1).copy_(scores.bmm(key))
-            for_keys.narrow(1, *seen).addcmul_(scores.mT, query)
-            for_values.narrow(1, *seen).addcmul_(weights.mT, attended)
-            torch.mul(turned, turn, out=pairs)  # No earlier token adds to this one's key or value.
-            u = first(packed.mm(project)).add_(h)
+            score_grad = softmax_backward(attended_grad.bmm(values.narrow(1, *visible).mT), weights)
+            query_grad.narrow(1, t, 1).copy_(score_grad.bmm(key))
+            key_grad.narrow(1, *visible).addcmul_(score_grad.mT, query)
+            value_grad.narrow(1, *visible).addcmul_(weights.mT, attended_grad)
+            # This token's gradients are now complete, because no earlier token attends to it.
+            torch.mul(rotated_grad, unrotation, out=pairs)
+            u_grad = saved.first_norm(packed.mm(project)).add_(h_grad)
         return solution
 
-    def _seen(self, t: int) -> tuple[int, int]:
+    def _visible(self, t: int) -> tuple[int, int]:
         """The first of the tokens that token `t` attends to, and their number."""
         count = min(t + 1, self._window)
         return t + 1 - count, count
 
-    def _token(self) -> tuple[Tensor, Tensor]:
-        """Room for one token's Q, K and V: as a matrix, and as complex pairs of channels."""
-        pairs = self._turns.new_empty(self._qkv.shape[1], *self._turns.shape[1:])
+    def _token_buffer(self) -> tuple[Tensor, Tensor]:
+        """Two views of room for one token's Q, K and V: a matrix, and complex pairs of channels."""
+        pairs = self._rotations.new_empty(self._qkv.shape[1], *self._rotations.shape[1:])
         return torch.view_as_real(pairs).flatten(1), pairs
 
 
 def _by_token(qkv: Tensor) -> Tensor:
     """A complex view of (3, batch, heads, tokens, width), shaped (tokens, batch, 3, heads, pairs)."""
     return torch.view_as_complex(qkv.unflatten(4, (-1, 2))).permute(3, 1, 0, 2, 4)
-
-
-def _layer_norm(norm: Any) -> Callable[[Tensor], tuple[Tensor, Pullback]]:
-    shape, weight, bias, eps = norm.normalized_shape, norm.weight, norm.bias, norm.eps
-    backward, wanted = torch.ops.aten.native_layer_norm_backward.default, (True, False, False)
-
-    def normalise(x: Tensor) -> tuple[Tensor, Pullback]:
-        normal, mean, scale = torch.native_layer_norm(x, shape, weight, bias, eps)
-        return normal, lambda grad: backward(grad, x, shape, mean, scale, weight, None, wanted)[0]
-
-    return normalise

@@ -3,35 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Literal, overload
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..._torch.modes import uncompiled
-from ...operators.attention import Heads
 from ...operators.layer import initial_state
-from ...operators.stock import has_own_transition, is_plain_arithmetic, leaves_steps_free, snapshot
-from ...operators.tokens import (
-    InjectionBlock,
-    SILVAEquilibriumTransformerBlock,
-    check_indices,
-    grid_positions,
-    is_stock_block,
-)
+from ...operators.tokens import check_indices
 from ...solvers.checks import check_choice, check_counts, check_shape
-from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.config import SolverConfig
 from ...solvers.problem import Problem
 from ...solvers.result import SolverResult, register_as_pytree
-from ...solvers.solve import solve
-from .fast import with_mean_corrected
+from ..base import EquilibriumModule
+from .layers import InjectionBlock, SILVAEquilibriumTransformerBlock, grid_positions
 
 _LOSSES = {"absolute": F.l1_loss, "squared": F.mse_loss}
 
 
 def silva_distillation_loss(prediction: Tensor, teacher_target: Tensor, *, error: str = "absolute") -> Tensor:
-    """The mean `absolute` error (the paper's) or `squared` error. The teacher gets no gradient."""
+    """The mean error of a student's output from its teacher's.
+
+    Args:
+        prediction: The student's output, of any shape.
+        teacher_target: The teacher's, of the same shape. It gets no gradient.
+        error: `absolute`, as in the paper, or `squared`.
+
+    Returns:
+        A scalar.
+
+    Raises:
+        ValueError: The shapes differ, or `error` is unknown.
+
+    Example:
+        >>> silva_distillation_loss(torch.tensor([1.0, -3.0]), torch.zeros(2))
+        tensor(2.)
+    """
     check_choice("error", error, _LOSSES)
     check_shape("prediction", prediction, "...")
     check_shape("teacher_target", teacher_target, *prediction.shape)
@@ -41,7 +48,19 @@ def silva_distillation_loss(prediction: Tensor, teacher_target: Tensor, *, error
 @register_as_pytree
 @dataclass
 class SILVAGenerativeEquilibriumOutput:
-    """`state` is (batch, patches, hidden_dim). `injection` has 3·hidden_dim columns for each block."""
+    """The result of `SILVAGenerativeEquilibriumTransformer`.
+
+    Attributes:
+        output: The images, (batch, out_channels, height, width).
+        state: The equilibrium, (batch, patches, hidden_dim).
+        injection: What the input adds to Q, K and V: (batch, patches, 3·hidden_dim·blocks).
+        solver_result: The solve's record.
+
+    Example:
+        >>> model = SILVAGenerativeEquilibriumTransformer(1, hidden_dim=8)
+        >>> model(torch.randn(2, 1, 4, 4), return_result=True).state.shape
+        torch.Size([2, 4, 8])
+    """
 
     output: Tensor
     state: Tensor
@@ -49,18 +68,38 @@ class SILVAGenerativeEquilibriumOutput:
     solver_result: SolverResult
 
 
-class SILVAGenerativeEquilibriumTransformer(nn.Module):
-    """z = blocks(z), where each block adds a function of the input image to its Q, K and V.
+class SILVAGenerativeEquilibriumTransformer(EquilibriumModule):
+    """Maps noise to an image through z = blocks(z), where each block adds a function of the noise
+    to its Q, K and V.
 
     Args:
+        in_channels: Channels of the input images.
+        out_channels: Channels of the output images; by default `in_channels`.
+        patch_size: The side of the square that one token stands for.
+        hidden_dim: The width of a token.
+        heads: Attention heads, which must divide `hidden_dim`.
+        injection_depth: Ordinary transformer blocks that the input passes through once.
+        equilibrium_depth: Blocks in one step of the equilibrium.
+        expansion: The hidden width of each block's MLP, over `hidden_dim`.
         state_scale: Each default block ends in tanh(state_scale · update). `None` gives the paper's
             plain residual block, which has no fixed point and so needs a `max_iter`.
         classes: How many labels there are, if the model is to be conditioned on one.
+        attention_mode: As for `SILVAInjectedSelfAttention`.
+        query_chunk_size: As for `SILVAInjectedSelfAttention`.
         patch_embed: Images to (batch, hidden_dim, rows, columns), one cell a patch.
         injection_blocks: Modules from tokens to tokens, which run once.
         injection_projection: Tokens to 3·hidden_dim columns for each equilibrium block.
         equilibrium_blocks: Modules called as `block(state, qkv, class_qkv)`.
         decoder: Each token to its patch's out_channels·patch_size² values.
+        config: The solver's options.
+
+    Raises:
+        ValueError: A size is not positive, or `state_scale=None` comes without `max_iter`.
+
+    Example:
+        >>> model = SILVAGenerativeEquilibriumTransformer(1, hidden_dim=8, classes=3)
+        >>> model(torch.randn(2, 1, 4, 4), labels=torch.tensor([0, 2])).shape
+        torch.Size([2, 1, 4, 4])
     """
 
     def __init__(
@@ -85,7 +124,7 @@ class SILVAGenerativeEquilibriumTransformer(nn.Module):
         decoder: nn.Module | None = None,
         config: SolverConfig | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(config)
         out_channels = in_channels if out_channels is None else out_channels
         depth = equilibrium_depth if equilibrium_blocks is None else len(equilibrium_blocks)
         check_counts(in_channels=in_channels, out_channels=out_channels, patch_size=patch_size)
@@ -93,21 +132,25 @@ class SILVAGenerativeEquilibriumTransformer(nn.Module):
         check_counts(0, injection_depth=injection_depth)
         if classes is not None:
             check_counts(classes=classes)
-        self.config = resolve_config(config)
         if state_scale is None and self.config.max_iter is None:
             raise ValueError(
                 "With state_scale=None the blocks have no fixed point, so give them a budget: config="
                 "SolverConfig(solver='picard', max_iter=6, backward_mode='unrolled', on_failure='ignore')."
             )
-        self.in_channels, self.out_channels, self.classes = in_channels, out_channels, classes
-        self.patch_size, self.hidden_dim = patch_size, hidden_dim
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.classes = classes
+        self.patch_size = patch_size
+        self.hidden_dim = hidden_dim
         width = 3 * hidden_dim * depth
 
         if patch_embed is None:
             patch_embed = nn.Conv2d(in_channels, hidden_dim, patch_size, patch_size)
         if injection_blocks is None:
-            attend = Heads(hidden_dim, heads, attention_mode, query_chunk_size).checked()
-            injection_blocks = [InjectionBlock(attend, expansion) for _ in range(injection_depth)]
+            injection_blocks = [
+                InjectionBlock(hidden_dim, heads, expansion, attention_mode, query_chunk_size)
+                for _ in range(injection_depth)
+            ]
         if injection_projection is None:
             injection_projection = nn.Linear(hidden_dim, width)
         if equilibrium_blocks is None:
@@ -129,6 +172,42 @@ class SILVAGenerativeEquilibriumTransformer(nn.Module):
         self.class_embedding = None if classes is None else nn.Embedding(classes, width)
         self.decoder = nn.Linear(hidden_dim, out_channels * patch_size**2) if decoder is None else decoder
 
+    def transition(self, state: Tensor, injection: Tensor, class_injection: Tensor | None = None) -> Tensor:
+        """The map whose fixed point is the state: each equilibrium block in turn.
+
+        Args:
+            state: (batch, patches, hidden_dim).
+            injection: The `injection` of a result.
+            class_injection: `class_embedding(labels)`, if the model has classes.
+
+        Returns:
+            The next state.
+        """
+        width = 3 * self.hidden_dim
+        for index, block in enumerate(self.equilibrium_blocks):
+            columns = slice(index * width, (index + 1) * width)
+            class_qkv = None if class_injection is None else class_injection[:, columns]
+            state = block(state, injection[..., columns], class_qkv)
+        return state
+
+    @overload
+    def forward(
+        self,
+        images: Tensor,
+        *,
+        labels: Tensor | None = ...,
+        z0: Tensor | None = ...,
+        return_result: Literal[False] = ...,
+    ) -> Tensor: ...
+    @overload
+    def forward(
+        self,
+        images: Tensor,
+        *,
+        labels: Tensor | None = ...,
+        z0: Tensor | None = ...,
+        return_result: Literal[True],
+    ) -> SILVAGenerativeEquilibriumOutput: ...
     def forward(
         self,
         images: Tensor,
@@ -136,46 +215,50 @@ class SILVAGenerativeEquilibriumTransformer(nn.Module):
         labels: Tensor | None = None,
         z0: Tensor | None = None,
         return_result: bool = False,
-    ) -> Any:
-        injection = self._inject(images)
-        result = self._solve(injection, self._embed(labels, images.shape[0]), z0)
-        output = self.decode(result.z, images.shape[2:])
-        return (
-            SILVAGenerativeEquilibriumOutput(output, result.z, injection, result) if return_result else output
-        )
+    ) -> Tensor | SILVAGenerativeEquilibriumOutput:
+        """Solves for each image's tokens, and decodes them.
 
-    def transition(self, state: Tensor, injection: Tensor, class_injection: Tensor | None = None) -> Tensor:
-        """The map whose fixed point is the state. `class_injection` is `class_embedding(labels)`."""
-        width = 3 * self.hidden_dim
-        for index, block in enumerate(self.equilibrium_blocks):
-            own = slice(index * width, (index + 1) * width)
-            state = block(
-                state, injection[..., own], None if class_injection is None else class_injection[:, own]
-            )
-        return state
+        Args:
+            images: (batch, in_channels, height, width), with sides that `patch_size` divides.
+            labels: (batch,) integers, if the model has classes.
+            z0: The solve's start, (batch, patches, hidden_dim); by default zero.
+            return_result: Whether to return the state and the solve's record too.
+
+        Returns:
+            Images of shape (batch, out_channels, height, width), or a
+            `SILVAGenerativeEquilibriumOutput`.
+
+        Raises:
+            ValueError: A shape or a label is wrong, or labels are missing.
+            ConvergenceError: The solve failed.
+        """
+        injection = self._inject(images)
+        args = (injection, self._embed(labels, images.shape[0]))
+        start = initial_state(z0, injection[..., : self.hidden_dim].contiguous())
+        result = self.solve(Problem(self.transition, start, args, batch_dims=1, cost="expensive"))
+        output = self.decode(result.z, images.shape[2:])
+        if not return_result:
+            return output
+        return SILVAGenerativeEquilibriumOutput(output, result.z, injection, result)
 
     def decode(self, state: Tensor, size: Sequence[int]) -> Tensor:
-        """The images, `size` = (height, width), that a state stands for."""
+        """The images that a state stands for.
+
+        Args:
+            state: (batch, patches, hidden_dim).
+            size: The images' (height, width).
+
+        Returns:
+            (batch, out_channels, height, width).
+        """
         rows, columns = (side // self.patch_size for side in size)
         patches = self.decoder(state)
         check_shape(
             "decoder(state)", patches, state.shape[0], rows * columns, self.out_channels * self.patch_size**2
         )
-        return F.pixel_shuffle(patches.mT.unflatten(2, (rows, columns)), self.patch_size)
-
-    @uncompiled
-    def _solve(self, injection: Tensor, class_injection: Tensor | None, z0: Tensor | None) -> SolverResult:
-        start = initial_state(z0, injection[..., : self.hidden_dim].contiguous())
-        problem = Problem(self.transition, start, (injection, class_injection), 1, cost="expensive")
-        own = has_own_transition(self, SILVAGenerativeEquilibriumTransformer)
-        if own and all(map(is_stock_block, self.equilibrium_blocks)):
-            # These blocks only add the two injections, so that is done once.
-            both = injection if class_injection is None else injection + class_injection[:, None]
-            transition = snapshot(self, "equilibrium_blocks").transition
-            problem = replace(problem, map=transition, args=(both,), trusted=True)
-            if z0 is None and leaves_steps_free(self.config) and is_plain_arithmetic(both):
-                problem = with_mean_corrected(problem)
-        return solve(problem, self.config)
+        # As `F.pixel_shuffle`, whose backward fails on an empty batch.
+        pixels = patches.unflatten(2, (-1, self.patch_size, self.patch_size)).unflatten(1, (rows, columns))
+        return pixels.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3).contiguous()
 
     def _inject(self, images: Tensor) -> Tensor:
         check_shape("images", images, "batch", self.in_channels, "height", "width")
