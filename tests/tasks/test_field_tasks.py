@@ -38,7 +38,7 @@ def test_darcy_names_a_bad_file(tmp_path, content):
 def test_a_reflected_darcy_pair_still_solves_the_equation():
     data = silva.make_darcy_dataset(samples=1, height=9, width=9, dtype=torch.float64)
     for _ in range(8):
-        a, u = darcy._reflected(data.coefficient[..., :-1, :-1], data.target[..., :-1, :-1])
+        a, u = darcy.random_symmetry(data.coefficient[..., :-1, :-1], data.target[..., :-1, :-1])
         a, u = (F.pad(field, (0, 1, 0, 1)) for field in (a, u))
         # Away from the rows that are borrowed or not stored.
         assert type(data)(a, u, None).equation_residual()[..., 2:-2, 2:-2].abs().max() < 1e-9

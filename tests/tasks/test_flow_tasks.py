@@ -43,7 +43,7 @@ def test_clouds_are_the_inked_pixels_and_completion_keeps_what_it_saw():
     assert torch.allclose(6 * points[0, mask[0]].mean(0) + 13.5, torch.tensor(5.5))
     model, objective = (
         point_clouds.CloudModels(Request("point-clouds", "ddeq")),
-        point_clouds._CloudObjective(),
+        point_clouds.CloudObjective(),
     )
     objective.loss(model, batch).backward()
     assert all(parameter.grad is not None for parameter in model.parameters())

@@ -20,7 +20,7 @@ def bars(_root, part):
 
 @pytest.mark.parametrize("family", ["pcdeq", "nemon", "mondeq_conv"])
 def test_mnist_recipes_learn(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("silva_networks.tasks.builtin.images.read_mnist", bars)
+    monkeypatch.setattr("silva_networks.tasks.builtin.idx.read_mnist", bars)
     record = run(make_request("mnist", family, tmp_path, epochs=12), tmp_path / "run")
     assert record["metrics"]["test_accuracy"] == 1
     assert record["failed_solves"] == 0

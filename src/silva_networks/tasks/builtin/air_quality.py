@@ -18,11 +18,16 @@ from ..run.evaluation import evaluate
 from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
 from .beijing import Observations, read_beijing
 
-_WIDTH, _FEATURES = 32, 13
-_TRAIN_END, _VALIDATION_END = 0.625, 0.75  # Of four years, the last is the test.
+_WIDTH = 32
+_FEATURES = 13
+# Shares of the hours: of four years, the last is the test.
+_TRAIN_END = 0.625
+_VALIDATION_END = 0.75
 _PICTURED_HOURS = 400
 _POWERS = (0.5, 1.0, 1.5, 2.0, 3.0, 4.0)
-_TYPICAL_PM25, _TYPICAL_WIND, _TYPICAL_KM = 50.0, 2.0, 20.0
+_TYPICAL_PM25 = 50.0
+_TYPICAL_WIND = 2.0
+_TYPICAL_KM = 20.0
 
 
 class Hours(NamedTuple):
@@ -46,8 +51,11 @@ def hide(pm25: Tensor, generator: torch.Generator | None = None) -> Tensor:
 def make_hours(
     positions: Tensor, pm25: Tensor, wind: Tensor, context: Tensor, hidden: Tensor | None = None
 ) -> Hours:
-    """Every station sends to every other: by the inverse square of the distance for diffusion, and by
-    that times the wind along the edge, if it blows that way, for advection."""
+    """One complete graph of the stations for each hour, with a random quarter `hidden` by default.
+
+    An edge's diffusion weight is the inverse square of its length. Its advection velocity is that weight
+    times the wind along the edge, or zero against the wind.
+    """
     hours, stations = pm25.shape
     hidden = hide(pm25) if hidden is None else hidden
     visible = pm25.isfinite() & ~hidden
@@ -70,6 +78,7 @@ def make_hours(
 
 
 def _contrast(pm25: Tensor, level: Tensor) -> Tensor:
+    """Readings relative to the hour's mean `level`, at about unit scale. `_estimate` inverts it."""
     return (pm25 - level) / (level + _TYPICAL_PM25) * 4
 
 
@@ -87,9 +96,8 @@ class InverseDistance(nn.Module):
         self.weights = torch.cdist(positions, positions).fill_diagonal_(math.inf) ** -power
 
     def forward(self, batch: Hours) -> Tensor:
-        return (
-            torch.where(batch.visible, batch.pm25, 0) @ self.weights / (batch.visible.float() @ self.weights)
-        )
+        readings = torch.where(batch.visible, batch.pm25, 0)
+        return readings @ self.weights / (batch.visible.float() @ self.weights)
 
 
 class Interpolation(Objective):
@@ -103,8 +111,10 @@ class Interpolation(Objective):
     higher_is_better = False
 
     def errors(self, model: nn.Module, batch: Hours) -> Tensor:
+        """Shaped (hours, stations), and zero where a station is not hidden."""
         estimate = model(batch) if isinstance(model, InverseDistance) else _estimate(model, batch)
-        estimate = estimate if model.training else estimate.relu()
+        if not model.training:
+            estimate = estimate.relu()
         return torch.where(batch.hidden, estimate - batch.pm25.nan_to_num(), 0)
 
     def loss(self, model: nn.Module, batch: Hours) -> Tensor:
@@ -113,7 +123,8 @@ class Interpolation(Objective):
     def scores(self, model: nn.Module, batch: Hours) -> dict[str, Tensor]:
         errors = self.errors(model, batch).view(-1, 1)
         diffusion, advection = graph_convection_diffusion(errors, **batch.edges)
-        hidden, residual = errors[batch.hidden.flatten()], errors - diffusion + advection
+        hidden = errors[batch.hidden.flatten()]
+        residual = errors - diffusion + advection
         return {"rmse": hidden.square(), "mae": hidden.abs(), "transport_residual": residual.square()}
 
     def summarise(self, means: Metrics) -> Metrics:
@@ -129,6 +140,7 @@ def _context(data: Observations) -> Tensor:
 
 
 def air_quality(request: Request) -> Iterator[Experiment]:
+    """Train on the earliest hours and test on the latest, beside inverse-distance weighting."""
     assert request.data is not None
     data = read_beijing(request.data)
     usable = data.pm25.isfinite().sum(1) >= 4
@@ -139,7 +151,8 @@ def air_quality(request: Request) -> Iterator[Experiment]:
     cuts = [int(count * _TRAIN_END), int(count * _VALIDATION_END)]
     train, validation, test = zip(*(part.tensor_split(cuts) for part in series), strict=True)
     batches = partial(Batches, transform=partial(make_hours, data.positions))
-    validation_set, test_set = batches(*validation, size=512), batches(*test, size=512)
+    validation_set = batches(*validation, size=512)
+    test_set = batches(*test, size=512)
     objective = Interpolation()
 
     def baseline(_model: nn.Module) -> Metrics:
@@ -151,7 +164,8 @@ def air_quality(request: Request) -> Iterator[Experiment]:
     def pictures(model: nn.Module) -> list[Parity]:
         every = max(1, len(test[0]) // _PICTURED_HOURS)
         hours = test_set.take(torch.arange(0, len(test[0]), every))
-        true, errors = hours.pm25[hours.hidden], objective.errors(model, hours)[hours.hidden]
+        true = hours.pm25[hours.hidden]
+        errors = objective.errors(model, hours)[hours.hidden]
         return [
             Parity("Hidden stations, in hours from all over the test", true, true + errors, "PM2.5, µg/m³")
         ]

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..catalog import TaskError
 
 _COMPASS = "N NNE NE ENE E ESE SE SSE S SSW SW WSW W WNW NW NNW"
+_BEARINGS = {point: index * math.pi / 8 for index, point in enumerate(_COMPASS.split())}
 _TIME = {"year": (1900, 2200), "month": (1, 12), "day": (1, 31), "hour": (0, 23)}
 _READINGS = {"PM2.5": (0, 5000), "WSPM": (0, 120), "TEMP": (-90, 60), "DEWP": (-90, 60)}
 _HEADER_LINES = 20
@@ -41,11 +42,17 @@ class Observations:
 
 
 def read_beijing(root: Path) -> Observations:
+    """Read `stations.csv` and each station's file, from `root` or its folder `beijing_air`.
+
+    Raises:
+        TaskError: If a file is missing or a value is implausible. It names the file and the line.
+    """
     folder = root / "beijing_air" if (root / "beijing_air").is_dir() else root
-    sites = _read_table(folder / "stations.csv", {"longitude": (-180, 180), "latitude": (-90, 90)}, "station")
-    _refuse(folder / "stations.csv", sites, sites.isna().any(axis=1), "lacks a name or a coordinate")
+    path = folder / "stations.csv"
+    sites = _read_table(path, {"longitude": (-180, 180), "latitude": (-90, 90)}, "station")
+    _refuse(path, sites, sites.isna().any(axis=1), "lacks a name or a coordinate")
     repeated = sites.duplicated("station") | sites.duplicated(["longitude", "latitude"])
-    _refuse(folder / "stations.csv", sites, repeated, "repeats a station or a position")
+    _refuse(path, sites, repeated, "repeats a station or a position")
     series = [_read_station(folder, name) for name in sites["station"]]
     times = pd.DatetimeIndex(sorted(set().union(*(table.index for table in series))))
     values = torch.stack([torch.tensor(table.reindex(times).to_numpy("float32")) for table in series], 1)
@@ -66,10 +73,9 @@ def _read_station(folder: Path, name: str) -> pd.DataFrame:
     paths = [path for path in folder.glob("PRSA_Data_*.csv") if path.name.startswith(f"PRSA_Data_{name}_")]
     if len(paths) != 1:
         raise TaskError(f"Expected one PRSA_Data_{name}_*.csv in {folder}; found {len(paths)}.")
-    table = _read_table(path := paths[0], _TIME | _READINGS, "wd")
-    bearing = (
-        table["wd"].str.upper().map({point: i * math.pi / 8 for i, point in enumerate(_COMPASS.split())})
-    )
+    (path,) = paths
+    table = _read_table(path, _TIME | _READINGS, "wd")
+    bearing = table["wd"].str.upper().map(_BEARINGS)
     _refuse(path, table["wd"], bearing.isna() & table["wd"].notna(), "has a wd that is no compass point")
     clock = table[list(_TIME)]
     times = pd.to_datetime(clock.where(clock % 1 == 0), errors="coerce")

@@ -67,7 +67,7 @@ def _read(root: Path, name: str) -> tuple[Tensor, Tensor]:
     return 2 * x[:, None].float() - 1, y[:, None].float()
 
 
-def _reflected(permeability: Tensor, pressure: Tensor) -> tuple[Tensor, Tensor]:
+def random_symmetry(permeability: Tensor, pressure: Tensor) -> tuple[Tensor, Tensor]:
     """One of the square's eight symmetries. Row 0 is on the boundary and its mirror image is not
     stored, so a reflection keeps that row's pressure and borrows the next row's material."""
     for axis in (2, 3):
@@ -79,15 +79,18 @@ def _reflected(permeability: Tensor, pressure: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def darcy(request: Request) -> Iterator[Experiment]:
+    """NeuralOperator's small Darcy set, with the square's symmetries as augmentation."""
     assert request.data is not None
-    (x, y), test, fine = (_read(request.data, name) for name in ("train_16", "test_16", "test_32"))
+    x, y = _read(request.data, "train_16")
+    test = _read(request.data, "test_16")
+    fine = _read(request.data, "test_32")
     cut = len(x) - max(1, len(x) // 10)
     modes: dict[str, Any] = {} if "modes" in request.model else {"modes_height": 6, "modes_width": 6}
     equilibrium, constructor = build_field_model(request, in_channels=1, out_channels=1, **modes)
     objective = RelativeError(equilibrium)
 
-    def further(model: nn.Module) -> Metrics:
-        """On the fine grid; and for a baseline, the training set's mean pressure."""
+    def extra_metrics(model: nn.Module) -> Metrics:
+        """The scores on the fine grid, and the baseline: the training set's mean pressure."""
         scores = evaluate(model, objective, Batches(*fine, size=50))
         baseline = {"mean_test_relative_l2": float(_relative_l2(y[:cut].mean(0), test[1]).mean())}
         return {f"test_{name}_32": value for name, value in scores.items()} | baseline
@@ -103,7 +106,7 @@ def darcy(request: Request) -> Iterator[Experiment]:
         constructor,
         objective,
         field_recipe(epochs=20),
-        Batches(x[:cut], y[:cut], size=16, shuffle=True, transform=_reflected),
+        Batches(x[:cut], y[:cut], size=16, shuffle=True, transform=random_symmetry),
         Batches(x[cut:], y[cut:], size=50),
         Batches(*test, size=50),
         {
@@ -116,6 +119,6 @@ def darcy(request: Request) -> Iterator[Experiment]:
             },
             "preprocessing": {"materials": [-1, 1], "training_symmetries": 8},
         },
-        further,
+        extra_metrics,
         pictures=pictures,
     )

@@ -25,8 +25,11 @@ PHOTOGRAPHS = {
     "test": ("astronaut.png", "chelsea.png"),
 }
 EXPOSURES = (40, 60, 100)
-_SIGMA, _RADIUS = 1.2, 4
-_SIDE, _PATCH, _PATCHES = 256, 32, 120
+_SIGMA = 1.2
+_RADIUS = 4
+_SIDE = 256
+_PATCH = 32
+_PATCHES = 120
 _RICHARDSON_LUCY_STEPS = 40
 
 
@@ -52,7 +55,7 @@ class GaussianBlur:
 class FieldOfExperts(nn.Module):
     """R(x) = Σ wᵢ √(1 + (kᵢ ∗ x)²), for zero-mean filters kᵢ and x in photons.
 
-    It is convex for any weights, so training cannot give the descent a saddle to linger at.
+    It is convex for any weights, so training cannot create a saddle point that slows the solve.
     """
 
     def __init__(self) -> None:
@@ -79,7 +82,7 @@ class Restoration(Objective):
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         counts, exposure, clean = batch
-        # A patch wraps round into edges that the photograph does not have, so its rim is left out.
+        # The circular blur gives a patch false edges, so its border is left out.
         error = F.pad(model(counts) / exposure - clean, [-_RADIUS] * 4)
         return error.square().flatten(1).mean(1).add(1e-4).log().mean()
 
@@ -99,12 +102,14 @@ class Restoration(Objective):
 
 
 def psnr(images: Tensor, clean: Tensor) -> Tensor:
+    """Each image's peak signal-to-noise ratio in dB, for values from 0 to 1."""
     return -10 * (images.clamp(0, 1) - clean).square().flatten(1).mean(1).log10()
 
 
 def richardson_lucy(counts: Tensor, exposure: Tensor, clean: Tensor) -> Tensor:
-    """Each image's iterate that is closest to the truth, which no user could pick."""
-    blur, observed = GaussianBlur(), counts / exposure
+    """The baseline: each image's Richardson-Lucy iterate nearest to `clean`, which flatters it."""
+    blur = GaussianBlur()
+    observed = counts / exposure
     image = best = observed.mean((2, 3), keepdim=True).expand_as(observed)
     for _ in range(_RICHARDSON_LUCY_STEPS):
         image = image * blur(observed / blur(image).clamp_min(1e-12))
@@ -139,7 +144,7 @@ def _observe(clean: Tensor, exposure: Tensor, generator: torch.Generator | None 
 
 
 def _held_out(split: str, side: int) -> list[tuple[Tensor, ...]]:
-    """The centre of each photograph, in one batch an exposure, with the same noise in every run."""
+    """The centre of each photograph, in one batch per exposure, with the same noise in every run."""
     images = [_photograph(name) for name in PHOTOGRAPHS[split]]
     clean = torch.stack([_crop(i, (i.shape[1] - side) // 2, (i.shape[2] - side) // 2, side) for i in images])
     generator = torch.Generator().manual_seed(0)
@@ -154,7 +159,8 @@ def _training_batches() -> Batches:
     images = [_photograph(name) for name in PHOTOGRAPHS["train"]]
 
     def patch(image: Tensor) -> Tensor:
-        top, left, turns = (int(torch.randint(n, ())) for n in (*(n - _PATCH for n in image.shape[1:]), 4))
+        top, left = (int(torch.randint(size - _PATCH, ())) for size in image.shape[1:])
+        turns = int(torch.randint(4, ()))
         return _crop(image, top, left, _PATCH).rot90(turns, (1, 2))
 
     def observed(rows: Tensor) -> tuple[Tensor, ...]:
@@ -172,7 +178,9 @@ def _pictures(model: nn.Module) -> list[Images]:
 
 
 def deblur(request: Request) -> Iterator[Experiment]:
-    blur, test = GaussianBlur(), _held_out("test", _SIDE)
+    """Train the regulariser on random patches, and test on the centres of other photographs."""
+    blur = GaussianBlur()
+    test = _held_out("test", _SIDE)
     transition = SILVABurgMirrorTransition(
         forward_operator=blur, adjoint_operator=blur, regularizer=FieldOfExperts()
     )

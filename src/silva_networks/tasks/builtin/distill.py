@@ -18,8 +18,10 @@ from ..catalog import Request, TaskError
 from ..reports.pictures import Images
 from ..run.constructor import build_family
 from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
+from .images import read_digits
 
-_CLASSES, _SIDE = 10, 8
+_CLASSES = 10
+_SIDE = 8
 _LEVELS = torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000), 0)
 _TIMESTEPS = [*range(950, -1, -50), -1]
 
@@ -29,8 +31,10 @@ class Teacher(nn.Module):
 
     def __init__(self, width: int = 192, depth: int = 2) -> None:
         super().__init__()
-        self.pixels, self.time = nn.Linear(_SIDE**2, width), nn.Linear(32, width)
-        self.label, self.readout = nn.Embedding(_CLASSES, width), nn.Linear(width, _SIDE**2)
+        self.pixels = nn.Linear(_SIDE**2, width)
+        self.time = nn.Linear(32, width)
+        self.label = nn.Embedding(_CLASSES, width)
+        self.readout = nn.Linear(width, _SIDE**2)
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
             for _ in range(depth)
@@ -47,17 +51,19 @@ class Teacher(nn.Module):
 
 def train_teacher(updates: int) -> SILVADiffusionEquilibrium:
     """A 20-step sampler of scikit-learn's digits, from -1 to 1, whose condition is the label."""
-    from sklearn.datasets import load_digits
-
-    pixels, targets = load_digits(return_X_y=True)
-    images, labels = torch.tensor(pixels).float().view(-1, 1, _SIDE, _SIDE) / 8 - 1, torch.tensor(targets)
+    images, labels = read_digits()
+    images = 2 * images - 1
     teacher = Teacher()
     optimizer = torch.optim.AdamW(teacher.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=updates)
     for _ in range(updates):
-        rows, t = torch.randint(len(images), (256,)), torch.randint(len(_LEVELS), (256,))
-        clean, level = images[rows], _LEVELS[t].view(-1, 1, 1, 1)
-        noise, signal, spread = torch.randn_like(clean), level.sqrt(), (1 - level).sqrt()
+        rows = torch.randint(len(images), (256,))
+        t = torch.randint(len(_LEVELS), (256,))
+        clean = images[rows]
+        level = _LEVELS[t].view(-1, 1, 1, 1)
+        noise = torch.randn_like(clean)
+        signal = level.sqrt()
+        spread = (1 - level).sqrt()
         velocity = teacher(signal * clean + spread * noise, t, labels[rows])
         optimizer.zero_grad()
         F.mse_loss(velocity, signal * noise - spread * clean).backward()
@@ -68,7 +74,7 @@ def train_teacher(updates: int) -> SILVADiffusionEquilibrium:
 
 
 def _pairs(sampler: SILVADiffusionEquilibrium, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Step by step, which is the quicker way for a large batch."""
+    """Noise, `labels` and the teacher's images, sampled step by step: quicker for a large batch."""
     noise = images = torch.randn(len(labels), 1, _SIDE, _SIDE)
     for t, t_next in pairwise(_TIMESTEPS):
         images = sampler.ddim_step(images, t, t_next, condition=labels)
@@ -76,7 +82,7 @@ def _pairs(sampler: SILVADiffusionEquilibrium, labels: Tensor) -> tuple[Tensor, 
 
 
 class Distillation(Objective):
-    """Batches of (noise, labels, the teacher's images). Errors are per pixel."""
+    """Batches of (noise, labels, the teacher's images). Errors are means over pixels."""
 
     headline = "absolute_error"
     higher_is_better = False
@@ -87,7 +93,7 @@ class Distillation(Objective):
     def loss(self, model: Any, batch: Any) -> Tensor:
         noise, labels, images = batch
         result = model(noise, labels=labels, return_result=True)
-        few = slice(8)  # The penalty is an estimate anyway, and its second derivative is dear.
+        few = slice(8)  # The penalty is an estimate anyway, and its second derivative is expensive.
         args = (result.injection[few], model.class_embedding(labels[few]))
         penalty = jacobian_regularization(model.transition, result.state[few].detach(), args=args)
         return silva_distillation_loss(result.output, images) + self.jacobian_weight * penalty
@@ -99,7 +105,8 @@ class Distillation(Objective):
 
 
 def _student(request: Request) -> tuple[nn.Module, dict[str, Any]]:
-    width, patch = request.model.get("hidden_dim", 64), request.model.get("patch_size", 4)
+    width = request.model.get("hidden_dim", 64)
+    patch = request.model.get("patch_size", 4)
     if patch not in (1, 2, 4, 8):
         raise TaskError(f"patch_size must divide the images' side, {_SIDE}; got {patch}.")
     model, constructor = build_family(
@@ -110,7 +117,7 @@ def _student(request: Request) -> tuple[nn.Module, dict[str, Any]]:
         injection_depth=2,
         equilibrium_depth=1,
         classes=_CLASSES,
-        # The paper's. Without the norm, large outputs need a state that saturates its tanh.
+        # As in the paper. Without the norm, a large output needs a state that saturates its tanh.
         decoder=nn.Sequential(nn.LayerNorm(width), nn.Linear(width, patch**2)),
         config=SolverConfig(tol=1e-3, backward_tol=1e-2, derivative_order=1),
     )
@@ -128,7 +135,8 @@ def _errors(predicted: Tensor, images: Tensor) -> dict[str, Tensor]:
 
 def _baselines(train: tuple[Tensor, ...], test: tuple[Tensor, ...]) -> Metrics:
     """Test errors of the mean training image, and of the mean image of each class."""
-    (_, known_labels, known), (_, labels, images) = train, test
+    _, known_labels, known = train
+    _, labels, images = test
     class_means = torch.stack([known[known_labels == label].mean(0) for label in range(_CLASSES)])
     return {
         f"{baseline}_test_{name}": float(values.mean())
@@ -150,6 +158,7 @@ def _picture(model: nn.Module, noise: Tensor, labels: Tensor, images: Tensor) ->
 def distill(
     request: Request, teacher_updates: int = 3000, pairs: int = 20_000, held_out: int = 1000
 ) -> Iterator[Experiment]:
+    """Train a teacher, sample `pairs` of noise and image from it, and fit the student to them."""
     student = _student(request)  # First, so that a bad setting does not wait for the teacher.
     sampler = train_teacher(teacher_updates)
     train, validation, test = (

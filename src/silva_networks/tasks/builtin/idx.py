@@ -13,10 +13,20 @@ from torch import Tensor
 
 from ..catalog import TaskError
 
+Labelled = tuple[Tensor, Tensor]  # Images, and their labels.
 
-def read_mnist(root: Path, part: str) -> tuple[Tensor, Tensor]:
+
+def split_mnist(root: Path, validate_one_in: int) -> tuple[Labelled, Labelled, Labelled]:
+    """The training, validation and test sets. Validation takes the end of the training file."""
+    images, labels = read_mnist(root, "train")
+    cut = len(images) - len(images) // validate_one_in
+    return (images[:cut], labels[:cut]), (images[cut:], labels[cut:]), read_mnist(root, "t10k")
+
+
+def read_mnist(root: Path, part: str) -> Labelled:
     """The uint8 images and the labels of `train` or `t10k`."""
-    images, labels = _read(root, f"{part}-images-idx3-ubyte", 3), _read(root, f"{part}-labels-idx1-ubyte", 1)
+    images = _read(root, f"{part}-images-idx3-ubyte", 3)
+    labels = _read(root, f"{part}-labels-idx1-ubyte", 1)
     if images.shape != (len(labels), 28, 28) or len(labels) < 12 or labels.max() > 9:
         raise TaskError(
             f"Expected at least 12 images of 28 × 28 in {root}, each with a label from 0 to 9; got "
@@ -27,7 +37,8 @@ def read_mnist(root: Path, part: str) -> tuple[Tensor, Tensor]:
 
 def _read(root: Path, name: str, axes: int) -> Tensor:
     folders = (root / "MNIST" / "raw", root / "raw", root)
-    path = next((p for f in folders for p in (f / name, f / f"{name}.gz") if p.is_file()), None)
+    places = (folder / f"{name}{suffix}" for folder in folders for suffix in ("", ".gz"))
+    path = next(filter(Path.is_file, places), None)
     if path is None:
         raise TaskError(f"Expected {name} or {name}.gz in {folders[0]}; found neither. Check --data.")
     try:

@@ -14,7 +14,7 @@ from ..catalog import Request
 from ..run.baselines import fit_instead
 from ..run.constructor import build_family
 from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
-from .idx import read_mnist
+from .idx import Labelled, split_mnist
 
 
 class _Velocity(nn.Module):
@@ -23,14 +23,15 @@ class _Velocity(nn.Module):
     def __init__(self, pixels: int, width: int) -> None:
         super().__init__()
         self.source = nn.Linear(pixels, width)
-        self.inner, self.outer = nn.Linear(width, width), nn.Linear(width, width)
+        self.inner = nn.Linear(width, width)
+        self.outer = nn.Linear(width, width)
 
     def forward(self, state: Tensor, condition: Tensor) -> Tensor:
         return F.layer_norm(self.outer(F.gelu(self.inner(state) + self.source(condition))), state.shape[-1:])
 
 
 class _Contraction(nn.Module):
-    """Well under norm 1, since `spectral_norm`'s estimate lags behind the updates."""
+    """A linear map of norm about 0.6: well under 1, as `spectral_norm`'s estimate lags behind the updates."""
 
     def __init__(self, linear: nn.Module) -> None:
         super().__init__()
@@ -41,8 +42,10 @@ class _Contraction(nn.Module):
 
 
 def _learned_path(request: Request, pixels: int, width: int) -> dict[str, Any]:
-    """The path is integrated and not solved: in fixed steps, or else to `tol`."""
-    unused = {"path", *request.solver} - (set() if request.model.get("steps") else {"tol"})
+    """HomoODE's arguments. It integrates a path and solves nothing, so solver settings are refused."""
+    unused = {"path", *request.solver}
+    if not request.model.get("steps"):
+        unused.discard("tol")  # It is then the adaptive integrator's tolerance.
     return {"path": "learned", "transition": _Velocity(pixels, width), "fixed": unused}
 
 
@@ -61,21 +64,28 @@ def _classifier(request: Request, pixels: int) -> tuple[nn.Module, dict[str, Any
 
 
 def linear_baseline(experiment: Experiment, pixels: int, recipe: Recipe, **batches: Batches) -> Metrics:
-    """Logistic regression on the pixels, seeded so that every family stands beside the same figure."""
+    """Logistic regression on the pixels, seeded so that every family is compared with the same figure."""
     torch.manual_seed(0)
     linear = nn.Sequential(nn.Flatten(), nn.Linear(pixels, 10))
     metrics = fit_instead(experiment, linear, objective=Objective(), recipe=recipe, **batches)
     return {"linear_test_accuracy": metrics["test_accuracy"]}
 
 
-def digits(request: Request) -> Iterator[Experiment]:
+def read_digits() -> Labelled:
+    """scikit-learn's digits, shaped (1797, 1, 8, 8), with values from 0 to 1."""
     from sklearn.datasets import load_digits
+
+    pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
+    return pixels.float().view(-1, 1, 8, 8) / 16, labels
+
+
+def digits(request: Request) -> Iterator[Experiment]:
+    """The small digits, with the same split in every run."""
     from sklearn.model_selection import train_test_split
 
-    pixels, targets = load_digits(return_X_y=True)
-    images, labels = torch.tensor(pixels).float().view(-1, 1, 8, 8) / 16, torch.tensor(targets)
-    rest, test = train_test_split(range(len(targets)), test_size=0.2, stratify=targets, random_state=0)
-    train, validation = train_test_split(rest, test_size=0.15, stratify=targets[rest], random_state=0)
+    images, labels = read_digits()
+    rest, test = train_test_split(range(len(labels)), test_size=0.2, stratify=labels, random_state=0)
+    train, validation = train_test_split(rest, test_size=0.15, stratify=labels[rest], random_state=0)
     experiment = Experiment(
         *_classifier(request, 64),
         Objective(label_smoothing=0.1),
@@ -99,6 +109,7 @@ def digits(request: Request) -> Iterator[Experiment]:
 
 
 def mnist(request: Request) -> Iterator[Experiment]:
+    """MNIST with a dense monotone equilibrium or a plain SILVA layer."""
     recipe = Recipe(epochs=8, learning_rate=5e-3, weight_decay=0.05)
     yield mnist_experiment(request, *_classifier(request, 784), recipe, batch_size=256)
 
@@ -108,41 +119,32 @@ def mnist_experiment(
 ) -> Experiment:
     """For a model of images shaped (batch, 1, 28, 28), with values from 0 to 1."""
     assert request.data is not None
-    (images, labels), test = read_mnist(request.data, "train"), read_mnist(request.data, "t10k")
-    cut = len(images) - len(images) // 12
+    train, validation, test = split_mnist(request.data, validate_one_in=12)
     experiment = Experiment(
         model,
         constructor,
         Objective(label_smoothing=0.1),
         recipe,
-        Batches(
-            images[:cut],
-            labels[:cut],
-            size=batch_size,
-            shuffle=True,
-            transform=lambda x, y: _scaled(_shifted(x), y),
-        ),
-        Batches(images[cut:], labels[cut:], size=2 * batch_size, transform=_scaled),
+        Batches(*train, size=batch_size, shuffle=True, transform=lambda x, y: _scaled(_shifted(x), y)),
+        Batches(*validation, size=2 * batch_size, transform=_scaled),
         Batches(*test, size=2 * batch_size, transform=_scaled),
         {
             "source": request.data.absolute(),
             "split": {
-                "train": cut,
-                "validation": len(images) - cut,
+                "train": len(train[0]),
+                "validation": len(validation[0]),
                 "test": len(test[0]),
                 "rule": "the last twelfth of the training file validates",
             },
             "preprocessing": {"shape": [1, 28, 28], "divide_by": 255, "training_shift_pixels": 1},
         },
-        lambda _: mnist_baseline(
-            experiment, (images[:cut], labels[:cut]), (images[cut:], labels[cut:]), test
-        ),
+        lambda _: mnist_baseline(experiment, train, validation, test),
     )
     return experiment
 
 
-def mnist_baseline(experiment: Experiment, *splits: tuple[Tensor, Tensor]) -> Metrics:
-    """From the images and labels that train, validate and test. Shifts would only hurt a linear model."""
+def mnist_baseline(experiment: Experiment, *splits: Labelled) -> Metrics:
+    """`linear_baseline` on MNIST's three `splits`, without the shifts, which would only hurt it."""
     batches = {
         name: Batches(*split, size=256, shuffle=True, transform=_scaled)
         for name, split in zip(("train", "validation", "test"), splits, strict=True)

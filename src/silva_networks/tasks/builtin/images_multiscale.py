@@ -20,12 +20,13 @@ _CHANNELS = (24, 32)  # At 7 × 7 and at 4 × 4.
 _STATE_GAIN = 0.25
 
 
-class _Joined(nn.Module):
+class _FlattenScales(nn.Module):
     def forward(self, states: tuple[Tensor, ...]) -> Tensor:
         return torch.cat([state.flatten(1) for state in states], 1)
 
 
 def mnist(request: Request) -> Iterator[Experiment]:
+    """A strided convolutional stem, the equilibrium, and a perceptron on all its scales."""
     channels = request.model.get("channels", _CHANNELS)
     fine = channels[0]
     stem = nn.Sequential(
@@ -45,12 +46,13 @@ def mnist(request: Request) -> Iterator[Experiment]:
         input_stem=stem,
         config=SolverConfig(tol=1e-3, backward_tol=1e-2, derivative_order=1),
     )
-    # A state that stays small beside the injection feeds back weakly, and is found in few steps.
+    # A state that is small relative to the injection feeds back weakly, so its solve takes few steps.
     for stage in layers["equilibrium"].transition_module.post_fuse:
         nn.init.constant_(stage[-1].weight, _STATE_GAIN).requires_grad_(False)
+    features = sum(count * math.ceil(7 / 2**scale) ** 2 for scale, count in enumerate(channels))
     layers["readout"] = nn.Sequential(
-        _Joined(),
-        nn.Linear(sum(count * math.ceil(7 / 2**scale) ** 2 for scale, count in enumerate(channels)), 128),
+        _FlattenScales(),
+        nn.Linear(features, 128),
         nn.BatchNorm1d(128),
         nn.ReLU(),
         nn.Linear(128, 10),

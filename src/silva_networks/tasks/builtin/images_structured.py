@@ -54,7 +54,8 @@ def _non_euclidean(request: Request) -> Experiment:
 
 
 def _convolutional(request: Request) -> Experiment:
-    channels, grid = request.model.get("state_dim", 32), 8
+    channels = request.model.get("state_dim", 32)
+    grid = 8
     model, constructor = build_family(
         request,
         in_dim=1,
@@ -70,5 +71,6 @@ def _convolutional(request: Request) -> Experiment:
 
 
 def mnist(request: Request) -> Iterator[Experiment]:
+    """MNIST with the request's family, each by a recipe of its own."""
     builders = {"pcdeq": _positive_concave, "nemon": _non_euclidean, "mondeq_conv": _convolutional}
     yield builders[request.family](request)

@@ -14,10 +14,13 @@ from ..reports.pictures import Trajectories
 from ..run.constructor import build_family
 from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
 
-_START, _END, _SPACING = (0.0, 0.1), 2.0, 0.002
+_START = (0.0, 0.1)
+_END = 2.0
+_SPACING = 0.002
 
 
 def van_der_pol(_times: Any, y: Tensor) -> Tensor:
+    """dy/dt for states shaped (..., 2): position and velocity."""
     position, velocity = y.unbind(-1)
     return torch.stack((velocity, (1 - position**2) * velocity - position), -1)
 
@@ -54,6 +57,7 @@ class _Physics(Objective):
 
 
 def oscillator(request: Request) -> Iterator[Experiment]:
+    """Train on the equation at random times, and test against SciPy's solution."""
     grid = torch.linspace(0, _END, round(_END / _SPACING) + 1, dtype=torch.float64)
     reference = solve_ivp(
         lambda t, y: van_der_pol(t, torch.from_numpy(y)),
@@ -64,15 +68,17 @@ def oscillator(request: Request) -> Iterator[Experiment]:
         rtol=1e-12,
         atol=1e-14,
     )
+    truth = torch.from_numpy(reference.y.T)
+    times = grid.float()[:, None]
     model, constructor = build_family(request, state_dim=16, output_dim=2)
 
     def collocation(batch: Tensor) -> tuple[Tensor]:
-        """One fresh time in each of equal intervals."""
+        """One random time in each of `len(batch)` equal intervals."""
         return (_END * (torch.arange(len(batch)) + torch.rand(len(batch)))[:, None] / len(batch),)
 
     def pictures(model: nn.Module) -> list[Trajectories]:
-        path, names = model(grid.float()[:, None]), ("position", "velocity")
-        return [Trajectories("The model beside the reference solution", grid, reference.y.T, path, names)]
+        names = ("position", "velocity")
+        return [Trajectories("The model beside the reference solution", grid, truth, model(times), names)]
 
     yield Experiment(
         model,
@@ -81,7 +87,7 @@ def oscillator(request: Request) -> Iterator[Experiment]:
         Recipe(epochs=40, learning_rate=1e-2),
         Batches(torch.empty(100 * 64), size=64, transform=collocation),
         [collocation(torch.empty(500))],
-        [(grid.float()[:, None], torch.from_numpy(reference.y.T).float())],
+        [(times, truth.float())],
         {
             "source": f"the Van der Pol equation from {_START} to t = {_END}; tested on SciPy's DOP853",
             "split": {
@@ -91,7 +97,7 @@ def oscillator(request: Request) -> Iterator[Experiment]:
             },
             "preprocessing": {},
         },
-        lambda _: _linearised(grid, torch.from_numpy(reference.y.T)),
+        lambda _: _linearised(grid, truth),
         pictures=pictures,
         headline="rmse",
     )

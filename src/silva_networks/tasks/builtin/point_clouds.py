@@ -16,12 +16,12 @@ from ..catalog import Request
 from ..reports.pictures import Confusion, Picture, PointClouds
 from ..run.constructor import build_family
 from ..run.experiment import Batches, Experiment, Objective, Recipe
-from .idx import read_mnist
+from .idx import split_mnist
 from .images import mnist_baseline
 
 _ADDED = 12  # Free particles, which the completion moves into the hole.
 _HIDDEN_SHARE = 0.25
-_COMPLETED_A_BATCH = 16
+_COMPLETED_PER_BATCH = 16
 
 
 def to_clouds(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,8 +34,10 @@ def to_clouds(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return ((places[even] - 13.5) / 6)[order], inked.gather(1, order), labels
 
 
-def _observed(points: Tensor, mask: Tensor, seeds: Tensor) -> Tensor:
-    """Hides the share of each cloud that lies nearest to one of its points."""
+def _observed(points: Tensor, mask: Tensor, seeds: Tensor | None = None) -> Tensor:
+    """`mask` with a hole around one point of each cloud: the one that `seeds` picks, or a fixed one."""
+    if seeds is None:
+        seeds = 37 * torch.arange(len(points))
     counts = mask.sum(1, keepdim=True)
     centres = points[torch.arange(len(points)), seeds.to(counts) % counts[:, 0]]
     distances = (points - centres[:, None]).norm(dim=2).masked_fill(~mask, torch.inf)
@@ -48,7 +50,8 @@ class CloudModels(nn.Module):
 
     def __init__(self, request: Request) -> None:
         super().__init__()
-        width, heads = request.model.get("latent_dim", 32), request.model.get("heads", 4)
+        width = request.model.get("latent_dim", 32)
+        heads = request.model.get("heads", 4)
         summarise = SILVADistributionalTransition(2, width, heads=heads, hidden_dim=2 * width)
         self.summary, self.constructor = build_family(
             request,
@@ -71,33 +74,33 @@ class CloudModels(nn.Module):
         )[0]
 
     def forward(self, points: Tensor, mask: Tensor) -> Tensor:
-        return self.readout(
-            self.summary(points, context_mask=mask, return_result=True).transformed_state.amax(1)
-        )
+        result = self.summary(points, context_mask=mask, return_result=True)
+        return self.readout(result.transformed_state.amax(1))
 
     def complete(self, points: Tensor, observed: Tensor) -> tuple[Any, Tensor]:
         """The result, whose state is the observed points and then the added ones, and its mask."""
         points = points * observed[..., None]
         start = torch.cat((points, self.completion.initial.expand(len(points), -1, -1)), 1)
-        masks = {
-            "latent_mask": F.pad(observed, (0, _ADDED), value=True),
-            "fixed_mask": F.pad(observed, (0, _ADDED)),
-        }
-        return self.completion(points, z0=start, context_mask=observed, return_result=True, **masks), masks[
-            "latent_mask"
-        ]
+        used = F.pad(observed, (0, _ADDED), value=True)
+        fixed = F.pad(observed, (0, _ADDED))
+        result = self.completion(
+            points, z0=start, context_mask=observed, latent_mask=used, fixed_mask=fixed, return_result=True
+        )
+        return result, used
 
 
-class _CloudObjective(Objective):
+class CloudObjective(Objective):
+    """Cross-entropy, plus the energy distance from a completed cloud to the whole one."""
+
     def loss(self, model: Any, batch: Any) -> Tensor:
-        points, mask = (part[:_COMPLETED_A_BATCH] for part in batch[:2])
+        points, mask = (part[:_COMPLETED_PER_BATCH] for part in batch[:2])
         result, used = model.complete(points, _observed(points, mask, torch.randint(1000, (len(points),))))
         gap = distributional_discrepancy(result.transformed_state, points, left_mask=used, right_mask=mask)
         return super().loss(model, batch) + gap
 
     def scores(self, model: Any, batch: Any) -> dict[str, Tensor]:
-        points, mask = (part[:_COMPLETED_A_BATCH] for part in batch[:2])
-        observed = _observed(points, mask, 37 * torch.arange(len(points)))
+        points, mask = (part[:_COMPLETED_PER_BATCH] for part in batch[:2])
+        observed = _observed(points, mask)
         result, used = model.complete(points, observed)
 
         def gap(cloud: Tensor, cloud_mask: Tensor) -> Tensor:
@@ -116,8 +119,9 @@ class _CloudObjective(Objective):
 def _pictures(model: Any, images: Tensor, labels: Tensor) -> list[Picture]:
     points, mask, _ = to_clouds(images, labels)
     predicted = model(points, mask).argmax(1)
-    points, mask = points[:3], mask[:3]
-    observed = _observed(points, mask, 37 * torch.arange(len(points)))
+    points = points[:3]
+    mask = mask[:3]
+    observed = _observed(points, mask)
     result, used = model.complete(points, observed)
     clouds = {"whole": (points, mask), "observed": (points, observed), "completed": (result.state, used)}
     columns = {
@@ -130,21 +134,21 @@ def _pictures(model: Any, images: Tensor, labels: Tensor) -> list[Picture]:
 
 
 def point_clouds(request: Request) -> Iterator[Experiment]:
+    """Train the classifier and the completion together, for one epoch."""
     assert request.data is not None
-    (images, labels), test = read_mnist(request.data, "train"), read_mnist(request.data, "t10k")
-    cut, model = len(images) - len(images) // 20, CloudModels(request)
-    train, validation = (images[:cut], labels[:cut]), (images[cut:], labels[cut:])
+    train, validation, test = split_mnist(request.data, validate_one_in=20)
+    model = CloudModels(request)
     experiment = Experiment(
         model,
         model.constructor,
-        _CloudObjective(),
+        CloudObjective(),
         Recipe(epochs=1, learning_rate=4e-3, weight_decay=0.01),
         Batches(*train, size=64, shuffle=True, transform=to_clouds),
         Batches(*validation, size=128, transform=to_clouds),
         Batches(*test, size=128, transform=to_clouds),
         {
             "source": request.data.absolute(),
-            "split": {"train": cut, "validation": len(images) - cut, "test": len(test[0])},
+            "split": {"train": len(train[0]), "validation": len(validation[0]), "test": len(test[0])},
             "preprocessing": {
                 "points": "pixels of at least half the image's peak, on a checkerboard",
                 "centre": 13.5,

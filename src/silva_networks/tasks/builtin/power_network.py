@@ -24,11 +24,15 @@ from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
 
 NAMES = ("omega1", "omega2", "delta2", "delta3", "voltage")
 START = (0.0, 0.0, 0.1, 0.1)
-_STEP, _STEPS, _STAGES = 0.1, 80, 32
+_STEP = 0.1
+_STEPS = 80
+_STAGES = 32
 
 
 def dynamics(y: Tensor, z: Tensor) -> Tensor:
-    (omega1, omega2, delta2, delta3), voltage = y.unbind(-1), z[..., 0]
+    """dy/dt for y = (ω₁, ω₂, δ₂, δ₃), given the load bus's voltage z."""
+    omega1, omega2, delta2, delta3 = y.unbind(-1)
+    voltage = z[..., 0]
     exchange = 10.5 * voltage * torch.sin(delta2 - delta3)
     p = 10.71 * delta2.sin() + exchange - 2
     q = 10.2 * voltage * delta3.sin() - exchange + 3
@@ -42,16 +46,17 @@ def dynamics(y: Tensor, z: Tensor) -> Tensor:
 
 
 def constraint(y: Tensor, z: Tensor) -> Tensor:
-    delta2, delta3 = y[..., 2:3], y[..., 3:]
+    """The reactive power balance at the load bus, which is zero on a solution."""
+    delta2 = y[..., 2:3]
+    delta3 = y[..., 3:]
     return 20 * z - 10.2 * delta3.cos() - 10.5 * torch.cos(delta3 - delta2) + 0.1 / z
 
 
 def reference(solver: Any, steps: int = _STEPS) -> Tensor:
     """The five variables after each step from the start, in float64."""
-    opening = torch.logspace(-4, -1, 12, dtype=torch.float64)[:-1]  # For δ₃'s transient.
-    times = torch.cat(
-        (opening.new_zeros(1), opening, _STEP / 2 * torch.arange(2, 2 * steps + 1, dtype=torch.float64))
-    )
+    opening = torch.logspace(-4, -1, 12, dtype=torch.float64)[:-1]  # Short steps, for δ₃'s transient.
+    half_steps = _STEP / 2 * torch.arange(2, 2 * steps + 1, dtype=torch.float64)
+    times = torch.cat((opening.new_zeros(1), opening, half_steps))
     y = times.new_tensor([START])
     return torch.cat(solver.integrate(y, y.new_ones(1, 1), times, dynamics, constraint), 2)[12::2, 0]
 
@@ -61,7 +66,8 @@ class _GatedNetwork(nn.Module):
 
     def __init__(self, in_dim: int, width: int, depth: int, out_dim: int) -> None:
         super().__init__()
-        self.encoders, self.output = nn.Linear(in_dim, 2 * width), nn.Linear(width, out_dim)
+        self.encoders = nn.Linear(in_dim, 2 * width)
+        self.output = nn.Linear(width, out_dim)
         self.gates = nn.ModuleList(nn.Linear(width if layer else in_dim, width) for layer in range(depth))
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
@@ -83,9 +89,8 @@ class StageNetwork(nn.Module):
 
     def forward(self, y: Tensor) -> tuple[Tensor, Tensor]:
         stages = self.differential(2 * y).unflatten(-1, (-1, 4))
-        return stages * y.new_tensor([4.0, 4.0, 0.5, 0.5]), F.softplus(0.2 * self.algebraic(2 * y) + 0.55)[
-            ..., None
-        ]
+        voltages = F.softplus(0.2 * self.algebraic(2 * y) + 0.55)
+        return stages * y.new_tensor([4.0, 4.0, 0.5, 0.5]), voltages[..., None]
 
 
 class _StageEquations(Objective):
@@ -102,19 +107,16 @@ class _StageEquations(Objective):
         jacobian: Any = torch.autograd.functional.jacobian(
             lambda u: self._residuals(rest[:, 0, :4], u[..., :4], u[..., 4:]), rest
         )
-        self._weights, self._inverse = (
-            self._weights.float(),
-            jacobian.view(rest.numel(), -1).inverse().float(),
-        )
+        self._weights = self._weights.float()
+        self._inverse = jacobian.view(rest.numel(), -1).inverse().float()
 
     def _residuals(self, y: Tensor, stages: Tensor, voltages: Tensor) -> Tensor:
         defects = stages - y[:, None] - self._weights.to(y) @ dynamics(stages[:, :-1], voltages[:, :-1])
         return torch.cat((defects, constraint(stages, voltages)), 2).flatten(1)
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        return (
-            F.linear(self._residuals(batch[0], *model(batch[0])), self._inverse.to(batch[0])).square().mean()
-        )
+        residuals = self._residuals(batch[0], *model(batch[0]))
+        return F.linear(residuals, self._inverse.to(residuals)).square().mean()
 
     def scores(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         return {"equation_loss": self.loss(model, batch)}
@@ -129,8 +131,8 @@ def _rollout(model: nn.Module) -> Tensor:
 
 
 def power_network(request: Request) -> Iterator[Experiment]:
+    """Train one step on its equations, and test 80 steps in a row against the reference."""
     solver, constructor = build_family(request, **vars(collocation_tableau("radau", 5)))
-
     solution = cache(partial(reference, solver))
 
     @torch.no_grad()
@@ -147,13 +149,11 @@ def power_network(request: Request) -> Iterator[Experiment]:
         return {"test_relative_l2": fmean(values), **each, "backward_euler_test_relative_l2": fmean(baseline)}
 
     def pictures(model: nn.Module) -> list[Trajectories]:
-        times, title = (
-            _STEP * torch.arange(1, _STEPS + 1),
-            "The network's steps beside the reference solution",
-        )
+        times = _STEP * torch.arange(1, _STEPS + 1)
+        title = "The network's steps beside the reference solution"
         return [Trajectories(title, times, solution(), _rollout(model)[1:], NAMES)]
 
-    def starts(like: Tensor) -> tuple[Tensor]:
+    def random_starts(like: Tensor) -> tuple[Tensor]:
         return (torch.rand(len(like), 4) - 0.5,)
 
     yield Experiment(
@@ -161,9 +161,9 @@ def power_network(request: Request) -> Iterator[Experiment]:
         constructor,
         _StageEquations(),
         Recipe(epochs=200, learning_rate=5e-3),
-        Batches(torch.empty(100 * 64), size=64, transform=starts),
-        [starts(torch.empty(1000))],
-        [starts(torch.empty(1000))],
+        Batches(torch.empty(100 * 64), size=64, transform=random_starts),
+        [random_starts(torch.empty(1000))],
+        [random_starts(torch.empty(1000))],
         {
             "source": "the three-bus equations; the constructor is that of the reference's integrator",
             "split": {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..._torch.memory import peak_bytes
 from ...families.sequence.layers import CausalBlock
 from ...solvers.config import SolverConfig
 from ...solvers.losses import jacobian_regularization
@@ -22,13 +22,17 @@ from ..run.baselines import fit_instead
 from ..run.constructor import build_family
 from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
 
-_DIM, _HEADS, _CONTEXT, _BATCH = 64, 4, 64, 16
+_DIM = 64
+_HEADS = 4
+_CONTEXT = 64
+_BATCH = 16
 _EXPLICIT_SHAPES = ((1, 1.0), (2, 0.75), (4, 0.5))  # Layers, and width as a share of the equilibrium's.
 _PENALISED_WINDOWS = 2  # Of each batch. The penalty costs as much as several solver steps.
 _SHORTEST = 100
 
 
 def read_text(path: Path | None) -> str:
+    """The file's text; without one, Python's own help topics."""
     if path is None:
         from pydoc_data.topics import topics
 
@@ -54,7 +58,8 @@ class NextCharacter(Objective):
         if not self.jacobian_weight:
             return _nats(model(windows[:, :-1]), windows).mean()
         result = model(windows[:, :-1], return_result=True)
-        state, injection = result.state[:_PENALISED_WINDOWS], model.inject(windows[:_PENALISED_WINDOWS, :-1])
+        state = result.state[:_PENALISED_WINDOWS]
+        injection = model.inject(windows[:_PENALISED_WINDOWS, :-1])
         penalty = jacobian_regularization(model.transition, state.detach(), args=(injection,))
         return _nats(result.output, windows).mean() + self.jacobian_weight * penalty
 
@@ -74,7 +79,8 @@ class ExplicitTransformer(nn.Module):
         super().__init__()
         self.source = nn.Embedding(vocab_size, dim)
         self.blocks = nn.Sequential(*(CausalBlock(dim, _HEADS, inner_dim=inner_dim) for _ in range(layers)))
-        self.norm, self.readout = nn.LayerNorm(dim), nn.Linear(dim, vocab_size)
+        self.norm = nn.LayerNorm(dim)
+        self.readout = nn.Linear(dim, vocab_size)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.readout(self.norm(self.blocks(self.source(tokens))))
@@ -85,28 +91,29 @@ def _size(model: nn.Module) -> int:
 
 
 def explicit_transformer(parameters: int, vocab_size: int, layers: int, dim: int) -> ExplicitTransformer:
-    """The one with the narrowest MLPs that give it at least so many `parameters`."""
-    one, two = (_size(ExplicitTransformer(vocab_size, layers, dim, inner)) for inner in (1, 2))
-    return ExplicitTransformer(
-        vocab_size, layers, dim, 1 + max(0, math.ceil((parameters - one) / (two - one)))
-    )
+    """The transformer with the narrowest MLPs that has at least `parameters` parameters."""
+    smallest = _size(ExplicitTransformer(vocab_size, layers, dim, 1))
+    per_unit = _size(ExplicitTransformer(vocab_size, layers, dim, 2)) - smallest
+    inner_dim = 1 + max(0, math.ceil((parameters - smallest) / per_unit))
+    return ExplicitTransformer(vocab_size, layers, dim, inner_dim)
 
 
 def peak_step_megabytes(model: nn.Module, objective: Objective, batch: Any) -> float:
     """The most memory that tensors made by one training step hold at once."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        torch.autograd.grad(objective.loss(model, batch), list(model.parameters()))
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")) / 2**20
+    return (
+        peak_bytes(lambda: torch.autograd.grad(objective.loss(model, batch), [*model.parameters()])) / 2**20
+    )
 
 
 def _compare(experiment: Experiment, vocab_size: int, dim: int) -> Metrics:
     """Each explicit transformer gets the same recipe, and the best on validation is reported."""
-    size, batch = _size(experiment.model), next(iter(experiment.train))
+    size = _size(experiment.model)
+    batch = next(iter(experiment.train))
     shapes = [
         (layers, 2 * _HEADS * math.ceil(share * dim / (2 * _HEADS))) for layers, share in _EXPLICIT_SHAPES
     ]
-    plain, models = NextCharacter(), [explicit_transformer(size, vocab_size, *shape) for shape in shapes]
+    plain = NextCharacter()
+    models = [explicit_transformer(size, vocab_size, *shape) for shape in shapes]
     fits = [(fit_instead(experiment, model, objective=plain), model) for model in models]
     metrics, best = min(fits, key=lambda pair: pair[0]["validation_bits_per_character"])
     return {
@@ -126,20 +133,21 @@ def _surprise(model: nn.Module, alphabet: np.ndarray, windows: Tensor) -> Excerp
 
 
 def text(request: Request) -> Iterator[Experiment]:
+    """The first nine tenths of the text train, and a twentieth each validates and tests."""
     content = read_text(request.data)
     if len(content) < _SHORTEST:
         raise TaskError(f"Expected at least {_SHORTEST} characters in {request.data}; got {len(content)}.")
     alphabet, codes = np.unique(np.frombuffer(content.encode("utf-32-le"), "<u4"), return_inverse=True)
-    held = len(codes) // 20
-    train, validation, test = torch.from_numpy(codes).split([len(codes) - 2 * held, held, held])
-    context = min(_CONTEXT, held - 1)
+    held_out = len(codes) // 20
+    train, validation, test = torch.from_numpy(codes).split([len(codes) - 2 * held_out, held_out, held_out])
+    context = min(_CONTEXT, held_out - 1)
     windows = train.unfold(0, context + 1, 1)
 
-    def moved(starts: Tensor) -> tuple[Tensor]:
-        """Windows begin elsewhere in each epoch."""
+    def shifted_windows(starts: Tensor) -> tuple[Tensor]:
+        """Each epoch cuts the text at other places."""
         return (windows[(starts + torch.randint(context, starts.shape)) % len(windows)],)
 
-    # Plain steps end, for any text and weights, within as many steps as a window has characters.
+    # The map is causal, so for any weights plain iteration needs at most one step per character.
     config = SolverConfig(
         "picard",
         max_iter=_CONTEXT,
@@ -149,19 +157,25 @@ def text(request: Request) -> Iterator[Experiment]:
         backward_tol=0.1,
         derivative_order=1,
     )
+    test_windows = test.unfold(0, context + 1, context)
     experiment = Experiment(
         *build_family(request, dim=_DIM, vocab_size=len(alphabet), heads=_HEADS, config=config),
         NextCharacter(jacobian_weight=0.5),
         Recipe(epochs=3, learning_rate=1e-2, weight_decay=0.1, gradient_clip=1.0),
-        Batches(torch.arange(0, len(windows), context), size=_BATCH, shuffle=True, transform=moved),
+        Batches(torch.arange(0, len(windows), context), size=_BATCH, shuffle=True, transform=shifted_windows),
         Batches(validation.unfold(0, context + 1, context), size=_BATCH),
-        Batches(test.unfold(0, context + 1, context), size=_BATCH),
+        Batches(test_windows, size=_BATCH),
         {
             "source": request.data.absolute() if request.data else "pydoc_data.topics, each paragraph once",
-            "split": {"train": len(train), "validation": held, "test": held, "rule": "characters, in order"},
+            "split": {
+                "train": len(train),
+                "validation": held_out,
+                "test": held_out,
+                "rule": "characters, in order",
+            },
             "preprocessing": {"alphabet": "".join(map(chr, alphabet)), "context": context},
         },
         lambda _: _compare(experiment, len(alphabet), request.model.get("dim", _DIM)),
-        pictures=lambda model: [_surprise(model, alphabet, test.unfold(0, context + 1, context)[:12])],
+        pictures=lambda model: [_surprise(model, alphabet, test_windows[:12])],
     )
     yield experiment
