@@ -69,7 +69,8 @@ from .families.infinite_graph.model import SILVAEfficientGraphOutput as SILVAEff
 from .families.infinite_graph.model import (
     SILVAEfficientInfiniteGraphEquilibrium as SILVAEfficientInfiniteGraphEquilibrium,
 )
-from .families.monotone.model import SILVAMonotoneDenseOperator as SILVAMonotoneDenseOperator
+from .families.monotone.layers import SILVAMonotoneConvOperator as SILVAMonotoneConvOperator
+from .families.monotone.layers import SILVAMonotoneDenseOperator as SILVAMonotoneDenseOperator
 from .families.monotone.model import SILVAMonotoneOperatorEquilibrium as SILVAMonotoneOperatorEquilibrium
 from .families.monotone.model import SILVAMonotoneOperatorOutput as SILVAMonotoneOperatorOutput
 from .families.monotone_graph.model import SILVAMonotoneGraphEquilibrium as SILVAMonotoneGraphEquilibrium
@@ -82,7 +83,7 @@ from .families.multiscale_graph import (
     SILVAMultiscaleGraphImplicitNetwork as SILVAMultiscaleGraphImplicitNetwork,
 )
 from .families.multiscale_graph import SILVAMultiscaleGraphOutput as SILVAMultiscaleGraphOutput
-from .families.non_euclidean.model import SILVANonEuclideanDenseOperator as SILVANonEuclideanDenseOperator
+from .families.non_euclidean.layers import SILVANonEuclideanDenseOperator as SILVANonEuclideanDenseOperator
 from .families.non_euclidean.model import SILVANonEuclideanEquilibrium as SILVANonEuclideanEquilibrium
 from .families.non_euclidean.model import SILVANonEuclideanOutput as SILVANonEuclideanOutput
 from .families.physics_graph import SILVAGraphConvectionDiffusion as SILVAGraphConvectionDiffusion
@@ -95,11 +96,11 @@ from .families.physics_informed import SILVAPhysicsLoss as SILVAPhysicsLoss
 from .families.poisson.model import SILVABurgMirrorTransition as SILVABurgMirrorTransition
 from .families.poisson.model import SILVAPoissonMirrorEquilibrium as SILVAPoissonMirrorEquilibrium
 from .families.poisson.model import SILVAPoissonMirrorOutput as SILVAPoissonMirrorOutput
+from .families.positive_concave.layers import SILVAPositiveConcaveTransition as SILVAPositiveConcaveTransition
 from .families.positive_concave.model import (
     SILVAPositiveConcaveEquilibrium as SILVAPositiveConcaveEquilibrium,
 )
 from .families.positive_concave.model import SILVAPositiveConcaveOutput as SILVAPositiveConcaveOutput
-from .families.positive_concave.model import SILVAPositiveConcaveTransition as SILVAPositiveConcaveTransition
 from .families.registry import available_silva_families as available_silva_families
 from .families.registry import build_scaled_silva as build_scaled_silva
 from .families.registry import silva_equilibrium_model as silva_equilibrium_model
@@ -113,7 +114,6 @@ from .families.transformer.model import (
     SILVAGenerativeEquilibriumTransformer as SILVAGenerativeEquilibriumTransformer,
 )
 from .families.transformer.model import silva_distillation_loss as silva_distillation_loss
-from .operators.convolution import SILVAMonotoneConvOperator as SILVAMonotoneConvOperator
 from .operators.graph import SILVAGraph as SILVAGraph
 from .operators.imaging import periodic_blur as periodic_blur
 from .operators.imaging import poisson_kl as poisson_kl

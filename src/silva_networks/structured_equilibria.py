@@ -3,23 +3,22 @@
 from .families.delta.cache import SILVADeltaOperator, SILVADeltaOperatorStats
 from .families.delta.model import SILVADeltaEquilibrium, SILVADeltaEquilibriumOutput
 from .families.infinite_graph.model import SILVAEfficientGraphOutput, SILVAEfficientInfiniteGraphEquilibrium
+from .families.monotone.layers import SILVAMonotoneConvOperator, SILVAMonotoneDenseOperator
 from .families.monotone.model import (
-    SILVAMonotoneDenseOperator,
     SILVAMonotoneOperatorEquilibrium,
     SILVAMonotoneOperatorOutput,
 )
 from .families.multiscale_graph import SILVAMultiscaleGraphImplicitNetwork, SILVAMultiscaleGraphOutput
+from .families.non_euclidean.layers import SILVANonEuclideanDenseOperator
 from .families.non_euclidean.model import (
-    SILVANonEuclideanDenseOperator,
     SILVANonEuclideanEquilibrium,
     SILVANonEuclideanOutput,
 )
+from .families.positive_concave.layers import SILVAPositiveConcaveTransition
 from .families.positive_concave.model import (
     SILVAPositiveConcaveEquilibrium,
     SILVAPositiveConcaveOutput,
-    SILVAPositiveConcaveTransition,
 )
-from .operators.convolution import SILVAMonotoneConvOperator
 from .operators.propagation import SILVAGraphSpectrum, silva_normalized_gram
 
 __all__ = [

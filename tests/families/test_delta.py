@@ -101,6 +101,14 @@ def test_an_optimiser_step_empties_the_cache(fused):
         assert_close(delta(values), delta.full(values))
 
 
+@torch.no_grad()
+def test_a_weight_changed_through_data_is_seen():
+    delta, values = Delta(nn.Linear(8, 3)), torch.randn(2, 8)
+    delta(values)
+    delta.operator.weight.data.mul_(2)
+    assert_close(delta(values), delta.full(values))
+
+
 def test_the_operator_has_the_full_gradient():
     delta, values = Delta(nn.Linear(4, 3), threshold=0.5), torch.randn(2, 4, requires_grad=True)
     first, second = delta(values), delta(values + 0.1)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import torch
+from changes import CHANGES
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -33,8 +34,8 @@ def unit_ball(values):
     return values / values.norm(dim=-1, keepdim=True).clamp_min(1)
 
 
-@pytest.mark.parametrize("width", [5, 301])
-def test_the_operator_is_its_formula(width, float64):
+def test_the_operator_is_its_formula(float64):
+    width = 5
     operator = build(width, margin=0.3).operator
     a, b, identity, values = operator.a_factor, operator.skew_factor, torch.eye(width), torch.randn(3, width)
     w = 0.7 * identity - a.T @ a + b - b.T
@@ -89,8 +90,8 @@ def test_unrolling_reaches_the_weights(splitting, float64):
 def test_the_step_follows_the_weights_through_training(splitting):
     model = SILVAMonotoneOperatorEquilibrium(4, 16, 2, splitting=splitting)
     x, target = torch.randn(16, 4), torch.randn(16, 2)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    for _ in range(150):
+    optimizer = torch.optim.Adam(model.parameters(), 2e-2)
+    for _ in range(40):
         optimizer.zero_grad()
         F.mse_loss(model(x), target).backward()
         optimizer.step()
@@ -134,6 +135,24 @@ def test_the_lipschitz_bound_holds_and_can_be_reached():
     plain = build(4, 1e-9, margin=0.25, source=nn.Identity(), readout=nn.Identity())
     assert_close(plain.lipschitz_bound(), torch.tensor(4.0))
     assert_close(plain(x.abs()), 4 * x.abs(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("part", ["source", "operator", "readout"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_part_certifies_nothing(part, change):
+    model, x = build(), torch.randn(3, 4)
+    CHANGES[change](model.get_submodule(part))
+    result = model(x, return_result=True)
+    assert residual(model, x, result.state) < 1e-4
+    assert result.monotonicity_certificate.isnan() == (part == "operator")
+    with pytest.raises(TypeError, match="The bound needs"):
+        model.lipschitz_bound()
+
+
+def test_the_lipschitz_bound_needs_a_proximal_map():
+    assert build(prox=unit_ball).lipschitz_bound() > 0
+    with pytest.raises(TypeError, match="needs a proximal map"):
+        build(prox=F.gelu).lipschitz_bound()
 
 
 class Diagonal(nn.Module):

@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from changes import CHANGES
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -27,6 +28,22 @@ def matrix_of(model):
 def hooked(model):
     """The same model, which must now go through the operator's public methods."""
     model.operator.register_forward_hook(lambda *_: None)
+    return model
+
+
+class OwnOperator(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+        for name in ("metric_weights", "weighted_matrix_measure", "recommended_averaging"):
+            setattr(self, name, getattr(inner, name))
+
+    def forward(self, state):
+        return self.inner(state)
+
+
+def with_own_operator(model):
+    model.operator = OwnOperator(model.operator)
     return model
 
 
@@ -84,7 +101,7 @@ def test_certificates_can_be_recomputed_and_outlast_the_weights(bound, float64):
 
 
 @pytest.mark.parametrize("out_dim", [1, 4])
-@pytest.mark.parametrize("wrap", [lambda model: model, hooked])
+@pytest.mark.parametrize("wrap", [lambda model: model, with_own_operator])
 @pytest.mark.parametrize("budget", [None, 1])
 @torch.no_grad()
 def test_no_point_within_the_radius_changes_the_prediction(out_dim, wrap, budget, float64):
@@ -136,6 +153,26 @@ def test_an_unknown_source_certifies_nothing():
         model.margin_sensitivity()
 
 
+@pytest.mark.parametrize("activation", [F.gelu, nn.SiLU(), nn.PReLU(init=-0.5), lambda s: 2 * s.tanh()])
+def test_an_activation_with_a_slope_out_of_range_certifies_nothing(activation):
+    x = torch.randn(5, 3)
+    assert Model(3, 4, 2, activation=nn.PReLU())(x, return_result=True).certified_radius.all()
+    assert not Model(3, 4, 2, activation=activation)(x, return_result=True).certified_radius.any()
+
+
+@pytest.mark.parametrize("part", ["source", "operator", "activation", "readout"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_part_certifies_nothing(part, change):
+    model = Model(3, 4, 2, activation=nn.Tanh())
+    if not CHANGES[change](model.get_submodule(part)) or (part, change) == ("activation", "subclass"):
+        return  # A user's own activation is tried for its slopes instead.
+    result = model(torch.randn(5, 3), return_result=True)
+    assert not result.certified_radius.any()
+    assert result.one_sided_lipschitz.isnan() == (part == "operator")
+    with pytest.raises(TypeError, match="no part changed"):
+        model.margin_sensitivity()
+
+
 def test_an_ill_posed_operator_is_refused():
     with pytest.raises(ValueError, match="one_sided_bound"):
         Model(3, 4, 2, one_sided_bound=1)
@@ -144,7 +181,7 @@ def test_an_ill_posed_operator_is_refused():
     model = Model(3, 4, 2)
     model.operator.one_sided_bound = 2.0
     with pytest.raises(ValueError, match="must be under 1"):
-        hooked(model)(torch.randn(2, 3))
+        with_own_operator(model)(torch.randn(2, 3))
 
 
 @pytest.mark.parametrize("bound", [-2.0, 0.05, 0.9])

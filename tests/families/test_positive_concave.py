@@ -1,5 +1,6 @@
 import pytest
 import torch
+from changes import CHANGES
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -59,8 +60,14 @@ def test_never_settles_on_a_negative_fixed_point(solver, start):
     assert model(torch.tensor([[-1.0]]), z0=z0).item() == pytest.approx(0.994915, abs=1e-4)
 
 
-def test_an_injection_that_underflows_still_gives_the_positive_solution():
-    output = with_weight(torch.tensor([[3.0, 0], [0, 0.1]]))(torch.full((1, 2), -100.0))
+@pytest.mark.parametrize("start", [None, 0.0, 1e-20])
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("solver", ["auto", "picard"])
+def test_an_injection_that_underflows_still_gives_the_positive_solution(start, hooked, solver):
+    model = with_weight(torch.tensor([[3.0, 0], [0, 0.1]]), config=silva.SolverConfig(solver=solver))
+    if hooked:
+        model.transition.register_forward_hook(lambda *_: None)
+    output = model(torch.full((1, 2), -100.0), z0=None if start is None else torch.full((1, 2), start))
     assert_close(output, torch.tensor([[0.994902, 0]]), atol=1e-4, rtol=0)
 
 
@@ -115,6 +122,13 @@ def test_the_certificate_is_of_the_weights_used():
     result, least = model(torch.randn(2, 3), return_result=True), model.transition.positive_weight().min()
     model.transition.raw_weight.data.sub_(1)
     assert result.minimum_weight == least > 0
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_transition_certifies_nothing(change):
+    model = Model(3, 5, 2)
+    CHANGES[change](model.transition)
+    assert model(torch.randn(2, 3), return_result=True).minimum_weight.isnan()
 
 
 def test_any_transition_runs_but_certifies_nothing():

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import silva_networks as silva
 from silva_networks import SILVAGraph, SILVALayer, SolverConfig
 
 EDGES = torch.tensor([[0, 0, 2, 3, 1, 4, 4], [2, 3, 3, 0, 4, 1, 4]])
@@ -79,6 +80,22 @@ def test_chained_equilibria_have_their_own_solvers_and_results(float64):
     solvers = [(result.solver, result.backward.solver) for result in (inner, outer)]
     assert solvers == [("broyden", "gmres"), ("anderson", "picard")]
     assert torch.autograd.gradcheck(lambda x: second(first(x), EDGES), x, eps=1e-4, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda activation: SILVALayer(3, 4, activation=activation),
+        lambda activation: silva.SILVAMonotoneOperatorEquilibrium(3, 4, 2, prox=activation),
+        lambda activation: silva.SILVANonEuclideanEquilibrium(3, 4, 2, activation=activation),
+        lambda activation: silva.SILVADeltaEquilibrium(3, 4, 2, activation=activation).eval(),
+    ],
+)
+def test_a_hook_on_the_activation_runs(build):
+    activation = nn.ReLU()
+    activation.register_forward_hook(lambda _module, _inputs, output: 0 * output + 0.25)
+    result = build(activation)(torch.randn(5, 3), return_result=True)
+    assert_close(getattr(result, "solver_result", result).z, torch.full((5, 4), 0.25))
 
 
 def test_misuse_is_explained():

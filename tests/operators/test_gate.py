@@ -1,8 +1,8 @@
 import pytest
 import torch
+from changes import CHANGES
 from torch import nn
 from torch.nn.modules import module as registry
-from torch.nn.utils import parametrizations, prune
 
 from silva_networks import SolverConfig, solve_equilibrium
 from silva_networks.operators.gate import (
@@ -17,18 +17,6 @@ from silva_networks.operators.gate import (
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
-
-
-CHANGES = {
-    "hook": lambda layer: layer.register_forward_hook(lambda *_: None),
-    "pre-hook": lambda layer: layer.register_forward_pre_hook(lambda *_: None),
-    "backward hook": lambda layer: layer.register_full_backward_hook(lambda *_: None),
-    "backward pre-hook": lambda layer: layer.register_full_backward_pre_hook(lambda *_: None),
-    "pruning": lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
-    "parametrisation": parametrizations.spectral_norm,
-    "subclass": lambda layer: setattr(layer, "__class__", Doubled),
-    "forward": lambda layer: setattr(layer, "forward", torch.tanh),
-}
 
 
 @pytest.mark.parametrize("change", CHANGES)

@@ -1,4 +1,4 @@
-"""Reads of `nn.Module`'s private state: PyTorch has no public way to list a module's hooks."""
+"""Reads of `nn.Module`'s private state: for one, PyTorch has no public way to list a module's hooks."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sized
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as registry
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -49,6 +49,11 @@ def children(module: nn.Module) -> Iterable[nn.Module]:
 def parameter_names(module: nn.Module) -> list[str]:
     """The sorted names of the module's own parameters. Tied ones are all listed."""
     return sorted(name for name, parameter in module._parameters.items() if parameter is not None)
+
+
+def version(weight: Tensor) -> int:
+    """Counts in-place changes. Autograd checks it for the tensors that it saves, and shows it nowhere."""
+    return weight._version
 
 
 def snapshot(module: Module, *only: str) -> Module:

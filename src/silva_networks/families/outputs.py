@@ -18,7 +18,13 @@ T = TypeVar("T")
 @register_as_pytree
 @dataclass
 class EquilibriumOutput:
-    """A model's prediction, the equilibrium that it was read from, and the solve."""
+    """A model's prediction, the equilibrium that it was read from, and the solve.
+
+    Attributes:
+        output: What the model returns without `return_result`.
+        state: The equilibrium.
+        solver_result: The record of the solve.
+    """
 
     output: Tensor
     state: Tensor

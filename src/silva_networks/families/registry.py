@@ -15,10 +15,12 @@ if TYPE_CHECKING:  # Listing the families must not load torch.
 
 @dataclass(frozen=True)
 class Family:
-    """Attributes:
-    location: `module:Class` in this package.
-    guarantee: Why a solution exists for any weights; empty if nothing promises one.
-    scaled: Given the caller's keywords, those of the family's memory-aware path.
+    """One row of the table.
+
+    Attributes:
+        location: `module:Class` in this package.
+        guarantee: Why a solution exists for any weights; empty if nothing promises one.
+        scaled: Given the caller's keywords, those of the family's memory-aware path.
     """
 
     key: str
@@ -180,27 +182,66 @@ def find_family(key: str) -> Family:
 
 
 def available_silva_families() -> tuple[str, ...]:
-    """The canonical key of every family."""
+    """Lists the families that `silva_equilibrium_model` can build.
+
+    Returns:
+        The canonical key of each.
+
+    Example:
+        >>> "silva_layer" in available_silva_families()
+        True
+    """
     return tuple(family.key for family in FAMILIES)
 
 
 def silva_equilibrium_model(family: str, **kwargs: Any) -> nn.Module:
-    """Build a family, named by key or alias, from its constructor's keywords."""
+    """Builds a family's model from its name.
+
+    Args:
+        family: A key or an alias, such as `mondeq`.
+        **kwargs: The keywords of that family's constructor.
+
+    Returns:
+        The model.
+
+    Raises:
+        KeyError: The name is unknown. The message lists the nearest ones.
+
+    Example:
+        >>> model = silva_equilibrium_model("mondeq", in_dim=3, state_dim=8, out_dim=2)
+        >>> type(model).__name__
+        'SILVAMonotoneOperatorEquilibrium'
+    """
     return find_family(family).load()(**kwargs)
 
 
 def build_scaled_silva(family: str, *, tier: str = "full", **kwargs: Any) -> nn.Module:
-    """Build a family on its memory-aware path, with implicit gradients. Your keywords win.
+    """Builds a family's model with the options that save memory, and implicit gradients.
 
-    `full` solves to tolerance. `workstation` allows 35 forward and 50 backward steps, and `smoke`
-    12 and 20.
+    Args:
+        family: A key or an alias, such as `mondeq`.
+        tier: `full` solves to tolerance. `workstation` allows 35 forward and 50 backward steps, and
+            `smoke` 12 and 20.
+        **kwargs: The keywords of that family's constructor. They override the tier's.
+
+    Returns:
+        The model.
+
+    Raises:
+        KeyError: The family is unknown.
+        ValueError: The tier is unknown.
+
+    Example:
+        >>> build_scaled_silva("silva_layer", tier="smoke", in_dim=3, hidden_dim=8).config.max_iter
+        12
     """
     from ..solvers.checks import check_choice
     from ..solvers.config import SolverConfig
 
     check_choice("tier", tier, _BUDGETS)
     found = find_family(family)
-    model_class, defaults = found.load(), found.scaled(kwargs)
+    model_class = found.load()
+    defaults = found.scaled(kwargs)
     forward, backward = _BUDGETS[tier]
     parameters = inspect.signature(model_class).parameters
     if "config" in parameters:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from ..solvers.result import SolverResult
 
@@ -18,5 +19,10 @@ def channels_first(field: Tensor) -> Tensor:
 
 def with_channels_first(result: SolverResult) -> SolverResult:
     """The same result, so that a backward solve still reports to it."""
-    result.z, result.states = pytree.tree_map(channels_first, (result.z, result.states))
+    result.z = _state_with_channels_first(result.z)
+    result.states = [_state_with_channels_first(state) for state in result.states]
     return result
+
+
+def _state_with_channels_first(state: Any) -> Any:
+    return channels_first(state) if isinstance(state, Tensor) else tuple(map(channels_first, state))

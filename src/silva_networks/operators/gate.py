@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -52,8 +53,7 @@ def is_unmodified(part: object, expected: Expected, *, recurse: bool = True) -> 
             must not have been overridden. `None` matches nothing.
         recurse: False, with a class, when the fast path still calls the submodules.
     """
-    # The solver and the diagnostics install global hooks of their own, which only listen.
-    if not all(map(_is_ours, global_hooks())):
+    if not all(map(_only_listens, global_hooks())):
         return False
     if isinstance(expected, type):
         return type(part) is expected and isinstance(part, nn.Module) and _is_standard(part, recurse)
@@ -73,7 +73,7 @@ def is_linear(module: object) -> bool:
         and type_before_parametrizations(module) is nn.Linear
         and "forward" not in vars(module)
         and not has_hooks(module, besides=weight_hooks(module))
-        and all(map(_is_ours, global_hooks()))
+        and all(map(_only_listens, global_hooks()))
     )
 
 
@@ -82,6 +82,25 @@ def current_weight(module: nn.Module, name: str = "weight") -> Tensor:
     for hook in weight_hooks(module):
         hook(module, ())
     return getattr(module, name)
+
+
+def runs_as_written(part: object) -> bool:
+    """Whether a function, or a module of any class, is free of hooks and the like at every depth.
+
+    Only then can a certificate rely on what a user's own operator or activation promises.
+    """
+    return not isinstance(part, nn.Module) or is_unmodified(part, fingerprint(part))
+
+
+def keeps_equation(model: nn.Module, family: Any) -> bool:
+    """Whether `model`, which may be of a subclass, still computes what `family` does.
+
+    A certificate of the whole model asks this, and then asks about each part that it reads.
+    """
+    methods = (
+        is_unmodified(getattr(model, name), getattr(family, name)) for name in ("forward", "transition")
+    )
+    return all(methods) and runs_as_written(model)
 
 
 def fingerprint(*modules: object) -> Fingerprint:
@@ -124,6 +143,11 @@ def fast_paths_off() -> Iterator[None]:
         yield
     finally:
         _enabled = before
+
+
+def _only_listens(hook: object) -> bool:
+    """The solver, the diagnostics and `FlopCounterMode` install global hooks that change nothing."""
+    return _is_ours(hook) or getattr(hook, "__module__", None) == "torch.utils.module_tracker"
 
 
 def _is_ours(thing: object) -> bool:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._torch import kernels
+from .._torch.modes import largest
 from ..solvers.checks import check_shape
 from ..solvers.problem import Problem
-from .gate import is_unmodified
+from .gate import is_unmodified, runs_as_written
 from .linear import LinearMap, is_large, large_empty
 
 Activation = Callable[[Tensor], Tensor]
@@ -30,8 +31,12 @@ def nonnegative(values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Elementwise:
-    """An activation that the library knows: how to apply it to a tensor that may be overwritten,
-    and its slope as a function of its output."""
+    """An activation that the library knows.
+
+    Attributes:
+        apply_: The activation, which may overwrite its input.
+        slope: Its derivative, as a function of its output. None for the identity.
+    """
 
     apply_: Activation
     slope: Activation | None
@@ -54,12 +59,36 @@ _KNOWN: dict[object, Elementwise] = {
 
 
 def known_activation(activation: Activation) -> Elementwise | None:
+    """The library's form of `activation`, unless it is another function or a modified module."""
     if isinstance(activation, Elementwise):
         return activation
     if isinstance(activation, nn.Module) and not is_unmodified(activation, type(activation)):
         return None
     key = type(activation) if isinstance(activation, nn.Module) else activation
     return next((known for other, known in _KNOWN.items() if other is key), None)
+
+
+@torch.no_grad()
+def has_unit_slopes(activation: Activation, like: Tensor, *, elementwise: bool = True) -> bool:
+    """Whether a certificate may take `activation` to have slopes from 0 to 1.
+
+    One that the library does not know is tried on a grid, which catches GELU, SiLU and a PReLU that
+    has learnt a slope out of range. Between the grid's points it is taken at its word.
+
+    Args:
+        like: One row of the state.
+        elementwise: False for a proximal map, which need only be firmly nonexpansive on whole rows.
+    """
+    if known_activation(activation):
+        return True
+    if torch.compiler.is_exporting() or not runs_as_written(activation):
+        return False
+    grid = torch.linspace(-4, 4, 129, device=like.device).sinh().to(like.dtype)
+    points = grid[:, None].repeat(1, len(like))
+    run = points.diff(dim=0)
+    slopes = activation(points).diff(dim=0) / run
+    excess = slopes * (slopes - 1)
+    return largest(excess if elementwise else excess.mean(1)) <= max(1e-3, 32 * torch.finfo(like.dtype).eps)
 
 
 def is_plain(module: object, kind: type[nn.Module]) -> bool:
@@ -90,6 +119,7 @@ def pointwise(in_dim: int, out_dim: int, space_axes: int) -> nn.Module:
 
 
 def initial_state(z0: Tensor | None, like: Tensor) -> Tensor:
+    """The caller's `z0` with the dtype and device of `like`, or zeros."""
     if z0 is None:
         return torch.zeros_like(like)
     if not isinstance(z0, Tensor) or z0.shape != like.shape:
@@ -105,8 +135,11 @@ def _times(slope: Tensor, v: Tensor) -> Tensor:
 def layer_problem(
     weight: LinearMap, activation: Activation, offset: Tensor, z0: Tensor | None, batch_dims: int
 ) -> Problem:
-    """z = activation(weight(z) + offset), with the backward product Kᵀ(σ′ ⊙ v) written out where
-    the activation is known, so that it needs no autograd and finished samples can leave."""
+    """States z = activation(weight(z) + offset).
+
+    For a known activation the backward product Kᵀ(σ′ ⊙ v) is written out. It then needs no autograd,
+    and finished samples can leave the backward solve too.
+    """
     known = known_activation(activation)
     activate = known.apply_ if known else activation
     problem = Problem(
@@ -120,14 +153,15 @@ def layer_problem(
     if known is None or not weight.trusted:
         return problem
 
-    def adjoint(backward: Problem, image: Tensor) -> Problem:
-        transposed, g = weight.T, backward.start
+    def adjoint(backward: Problem, fz: Tensor) -> Problem:
+        transposed = weight.T
+        g = backward.start
         if known.slope is None:
             return replace(backward, map=transposed.affine, args=(g,), linear=lambda v, g: transposed(v))
         return replace(
             backward,
             map=lambda v, g, slope: transposed.affine(_times(slope, v), g),
-            args=(g, known.slope(image)),
+            args=(g, known.slope(fz)),
             linear=lambda v, g, slope: transposed(slope * v),
         )
 

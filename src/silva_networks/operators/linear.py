@@ -14,7 +14,8 @@ from torch import Tensor
 
 from .._torch.kernels import product
 from .._torch.modes import full_precision, is_transformed, largest
-from ..solvers.products import MODIFIED, pullback
+from .._torch.modules import version
+from ..solvers.products import pullback
 
 _LARGE_BYTES = 1 << 25  # From this size the C allocator maps fresh pages for every tensor.
 _KEPT_NOISE = 1 << 14
@@ -36,8 +37,10 @@ def large_empty(rows: int, columns: int) -> Tensor:
 
 
 class LinearMap(ABC):
-    """Attributes:
-    trusted: Whether it is the library's own, with no side effects and for any batch size.
+    """A linear map K and its transpose.
+
+    Attributes:
+        trusted: Whether it is the library's own, with no side effects and for any batch size.
     """
 
     trusted = True
@@ -59,8 +62,10 @@ class Dense(LinearMap):
     """A matrix applied along the last axis, as by `nn.Linear`."""
 
     def __init__(self, matrix: Tensor) -> None:
-        self.matrix, self._right = matrix, matrix.mT
-        self._version = matrix._version if matrix.requires_grad and not is_transformed() else None
+        self.matrix = matrix
+        self._right = matrix.mT
+        # Backward uses the matrix without autograd, which would otherwise notice a change to it.
+        self._seen_version = version(matrix) if matrix.requires_grad and not is_transformed() else None
 
     def __call__(self, z: Tensor) -> Tensor:
         if is_large(z) and z.dtype == self._right.dtype:
@@ -69,8 +74,11 @@ class Dense(LinearMap):
 
     @property
     def T(self) -> Dense:
-        if self._version is not None and self._version != self.matrix._version:
-            raise RuntimeError(MODIFIED)
+        if self._seen_version is not None and self._seen_version != version(self.matrix):
+            raise RuntimeError(
+                "A weight was modified by an inplace operation between the forward and backward passes. "
+                "Call backward before the optimiser's step."
+            )
         return Dense(self._right)
 
     def affine(self, z: Tensor, offset: Tensor) -> Tensor:
@@ -83,7 +91,9 @@ class LowRank(LinearMap):
     """shift·I + left·rightᵀ along the last axis of a matrix, without forming it."""
 
     def __init__(self, shift: float, left: Tensor, right: Tensor) -> None:
-        self.shift, self.left, self.right = shift, left, right
+        self.shift = shift
+        self.left = left
+        self.right = right
 
     def __call__(self, z: Tensor) -> Tensor:
         return torch.addmm(z, z @ self.right, self.left.t(), beta=self.shift)
@@ -96,16 +106,20 @@ class LowRank(LinearMap):
     def core(self) -> Tensor:
         """A small matrix with the same singular values and field of values, if `left` and `right`
         span one subspace: the map on that subspace and on one direction outside it."""
-        left, right = at_least_float32(self.left), at_least_float32(self.right)
-        basis = torch.linalg.qr(torch.cat((right, right[:, :1]), 1))[0]
+        left = at_least_float32(self.left)
+        right = at_least_float32(self.right)
+        basis = with_cpu_fallback(lambda m: torch.linalg.qr(m).Q, torch.cat((right, right[:, :1]), 1))
         with full_precision(left.device):
             core = (basis.T @ left) @ (right.T @ basis)
         return add_identity_(core, self.shift)
 
 
 class Sum(LinearMap):
+    """The sum of linear maps."""
+
     def __init__(self, *terms: LinearMap) -> None:
-        self.terms, self.trusted = terms, all(term.trusted for term in terms)
+        self.terms = terms
+        self.trusted = all(term.trusted for term in terms)
 
     def __call__(self, z: Tensor) -> Tensor:
         return Sum(*self.terms[1:]).affine(z, self.terms[0](z))
@@ -167,7 +181,8 @@ def operator_norm(
     forward: Callable[[Tensor], Tensor], transpose: Callable[[Tensor], Tensor], like: Tensor, steps: int = 12
 ) -> float:
     """The 2-norm of a map on tensors shaped `like`, from below, by power iteration."""
-    vector, tiny = probe(like), torch.finfo(like.dtype).tiny
+    vector = probe(like)
+    tiny = torch.finfo(like.dtype).tiny
     for _ in range(steps):
         vector = transpose(forward(vector / vector.norm().clamp_min(tiny)))
     return largest(vector.norm()) ** 0.5
@@ -190,24 +205,19 @@ def spectral_norm(matrix: Tensor) -> Tensor:
     """The 2-norm, exact and differentiable."""
     if not torch.compiler.is_exporting() and not math.isfinite(largest(matrix.detach().sum())):
         raise ValueError("The recurrent weights must be finite; got NaN or infinity. Training has diverged.")
-    return torch.linalg.svdvals(at_least_float32(matrix))[0]
+    return with_cpu_fallback(torch.linalg.svdvals, at_least_float32(matrix))[0]
 
 
-def definite_inverse(matrix: Tensor) -> Tensor:
-    """The inverse of a matrix whose symmetric part is positive definite. Such a matrix needs no
-    pivoting, so on a CPU it is inverted by halves, in matrix products, which is twice as fast."""
-    if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():  # ONNX has no inverse.
-        inverse = matrix.T / matrix.square().sum()
-        for _ in range(_SCHULZ_STEPS):
-            inverse = 2 * inverse - inverse @ (matrix @ inverse)
-        return inverse
-    if len(matrix) <= 96 or not matrix.is_cpu:
+def with_cpu_fallback(function: Callable[[Tensor], Tensor], matrix: Tensor) -> Tensor:
+    """`function(matrix)`, for the decompositions that Apple's MPS lacks: there it runs on the CPU."""
+    return function(matrix.cpu()).to(matrix.device) if matrix.is_mps else function(matrix)
+
+
+def inverse(matrix: Tensor) -> Tensor:
+    """The inverse of a matrix that is known to have one, so that no check need wait for the device."""
+    if not (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
         return torch.linalg.inv_ex(matrix)[0]
-    (a, b), (c, d) = (rows.chunk(2, 1) for rows in matrix.chunk(2))
-    first = definite_inverse(a)
-    right, below = first @ b, c @ first
-    last = definite_inverse(torch.addmm(d, c, right, alpha=-1))
-    upper = torch.addmm(b, right, last, beta=0, alpha=-1)
-    lower = torch.addmm(c, last, below, beta=0, alpha=-1)
-    corner = torch.addmm(first, upper, below, alpha=-1)
-    return torch.cat((torch.cat((corner, upper), 1), torch.cat((lower, last), 1)))
+    estimate = matrix.T / matrix.square().sum()  # ONNX has no inverse, so use Newton-Schulz steps.
+    for _ in range(_SCHULZ_STEPS):
+        estimate = 2 * estimate - estimate @ (matrix @ estimate)
+    return estimate

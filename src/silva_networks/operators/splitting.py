@@ -22,8 +22,6 @@ from .layer import RELU, Activation, known_activation, layer_problem
 from .linear import LinearMap, operator_gain, operator_norm, probe
 
 SPLITTINGS = ("auto", "forward_backward", "peaceman_rachford")
-
-
 _NORM_SAFETY = 1.1  # Power iteration approaches a norm from below.
 
 
@@ -37,7 +35,7 @@ class MonotoneOperator:
         like: A tensor that W accepts, as small as it may be.
         setup_steps: The cost of building the reflection, in applications of W.
         exact: Whether the reflection is exact. If not, it is applied to residuals alone, where its
-            error cannot move the fixed point; the state must then be one coupled system.
+            error cannot move the fixed point.
     """
 
     weight: LinearMap
@@ -49,8 +47,10 @@ class MonotoneOperator:
 
     @cached_property
     def typical(self) -> Any:
-        """K's root mean square singular value, from one probe. An export cannot read a number, so it
-        gets a tensor, or a guess where its steps need a number."""
+        """K's root mean square singular value, estimated from one product.
+
+        An export cannot read a number. It gets a tensor, or a guess where the steps need a number.
+        """
         if torch.compiler.is_exporting():
             return self._rest(self.weight, probe(self.like)).norm() if self.exact else 4 * self.margin
         return operator_gain(partial(self._rest, self.weight), self.like)
@@ -58,10 +58,12 @@ class MonotoneOperator:
     @cached_property
     def spread(self) -> float:
         """‖K‖₂, or a little more."""
-        forward, transpose = (partial(self._rest, weight) for weight in (self.weight, self.weight.T))
+        forward = partial(self._rest, self.weight)
+        transpose = partial(self._rest, self.weight.T)
         return _NORM_SAFETY * operator_norm(forward, transpose, self.like)
 
     def _rest(self, weight: LinearMap, z: Tensor) -> Tensor:
+        """−K z."""
         return weight(z).add(z, alpha=self.margin - 1)
 
     def forward_backward(self) -> tuple[float, float]:
@@ -76,6 +78,7 @@ class MonotoneOperator:
         return 1 / (self.margin * root), (root - 1) / (root + 1)
 
     def choose(self, splitting: str) -> str:
+        """The splitting that runs when the user asks for `splitting`."""
         if torch.compiler.is_exporting():  # Any step converges, so no norm need be read.
             return "peaceman_rachford"
         if splitting != "auto":
@@ -96,76 +99,108 @@ def monotone_problem(
     splitting: str,
     step_size: float | None,
 ) -> Problem:
-    """The problem with its splitting (not `auto`), forward and backward."""
-    weight = operator.weight
-    problem = layer_problem(weight, prox, offset, z0, batch_dims)
-    relu, reflecting = known_activation(prox) is RELU, splitting == "peaceman_rachford"
-    alpha, rate = operator.peaceman_rachford() if reflecting else (operator.forward_backward()[0], None)
-    if step_size is not None:
-        alpha, rate = step_size, None
-    elif reflecting and not relu:  # Only at α = 1 is a general prox its own scaled prox.
-        alpha, rate = 1.0, None
-    reflection: LinearMap | None = None
+    """z = prox(W z + offset), to be solved by `splitting` (not `auto`) forward and backward."""
+    problem = layer_problem(operator.weight, prox, offset, z0, batch_dims)
+    steps = _Splitting(operator, prox, splitting == "peaceman_rachford", step_size)
 
-    def update(s: Tensor, b: Tensor) -> Tensor:
-        return weight.affine(prox(s), b)
-
-    def forward() -> Iteration:
-        nonlocal reflection
-        reflection = operator.reflection(alpha) if reflecting else None
-        s = offset if z0 is None else weight.affine(problem.start, offset)
-        if not relu:
-            return Iteration(_relaxed(update, reflection, alpha), s, (offset,), lambda s, b: prox(s))
-        start = alpha * s if z0 is None else torch.lerp(problem.start, s, alpha)
-        if reflection is None:
-            return Iteration(
-                lambda z, b: torch.lerp(z, weight.affine(z, b), alpha).relu_(), start.relu(), (offset,)
-            )
-        if not operator.exact:
-            step = _reflected(update, reflection, alpha, lambda u: F.leaky_relu(u, 1 / alpha))
-            return Iteration(step, start, (offset,), lambda u, b: u.relu())
-        reflect = reflection.affine  # For ReLU, 2·prox(u) − u is |u|.
-        constant = alpha * reflect(offset, offset)
-        return Iteration(
-            lambda u, c: reflect(u.abs(), c),
-            start,
-            (constant,),
-            lambda u, c: u.relu(),
-            rate if z0 is None else None,
-        )
-
-    def adjoint(backward: Problem, image: Tensor) -> Problem:
-        if problem.adjoint is not None:
-            backward = problem.adjoint(backward, image)
-        if reflecting and reflection is None:
-            return backward
-        transposed, g = reflection and reflection.T, backward.start
-        if not relu or transposed is None:
-            step = _relaxed(backward.map, transposed, alpha)
-            return replace(backward, iteration=lambda: Iteration(step, g, backward.args))
-        # Here u = αv + (1 − α)·prox′ v, and the reflection of u is ±u.
-        if not operator.exact:
-            scale = image.sign().mul_(1 - 1 / alpha).add_(1 / alpha)
-            step = _reflected(backward.map, transposed, alpha, scale.mul)
-            iteration = Iteration(step, g / scale, backward.args, lambda u, *_: scale * u)
-            return replace(backward, iteration=lambda: iteration)
-        sign = image.sign().mul_(2).sub_(1)
-        iteration = Iteration(
-            lambda u, c, sign: transposed.affine(sign * u, c),
-            alpha * g,
-            (alpha * transposed.affine(g, g), sign),
-            lambda u, c, sign: torch.addcmul(u * ((1 + 1 / alpha) / 2), u, sign, value=(1 - 1 / alpha) / 2),
-            rate,
-        )
-        return replace(backward, iteration=lambda: iteration, trusted=weight.trusted)
+    def adjoint(backward: Problem, fz: Tensor) -> Problem:
+        return steps.backward(problem.adjoint(backward, fz) if problem.adjoint else backward, fz)
 
     gain = UNKNOWN_GAIN if torch.compiler.is_exporting() else operator.margin + 4 * operator.typical
     return replace(
-        problem, iteration=forward, adjoint=adjoint, gain=gain, cost="cheap" if weight.trusted else None
+        problem,
+        iteration=partial(steps.forward, offset, None if z0 is None else problem.start),
+        adjoint=adjoint,
+        gain=gain,
+        cost="cheap" if operator.weight.trusted else None,
     )
 
 
+class _Splitting:
+    """The iterations of one forward pass and its backward pass, which share the reflection.
+
+    Any prox is iterated in the pre-activation s. ReLU is its own scaled prox, so it is iterated in the
+    splitting's usual variable u, where any step is allowed and costs one product.
+    """
+
+    def __init__(
+        self, operator: MonotoneOperator, prox: Activation, reflects: bool, step_size: float | None
+    ) -> None:
+        self.operator = operator
+        self.prox = prox
+        self.reflects = reflects
+        self.is_relu = known_activation(prox) is RELU
+        self.reflection: LinearMap | None = None
+        self.rate: float | None = None
+        if step_size is not None:
+            self.alpha = step_size
+        elif not reflects:
+            self.alpha = operator.forward_backward()[0]
+        elif self.is_relu:
+            self.alpha, self.rate = operator.peaceman_rachford()
+        else:
+            self.alpha = 1.0
+
+    def forward(self, offset: Tensor, z0: Tensor | None) -> Iteration:
+        affine = self.operator.weight.affine
+        alpha = self.alpha
+        reflection = self.reflection = self.operator.reflection(alpha) if self.reflects else None
+
+        def update(s: Tensor, b: Tensor) -> Tensor:
+            return affine(self.prox(s), b)
+
+        s = offset if z0 is None else affine(z0, offset)
+        if not self.is_relu:
+            return Iteration(_relaxed(update, reflection, alpha), s, (offset,), lambda s, b: self.prox(s))
+        start = alpha * s if z0 is None else torch.lerp(z0, s, alpha)
+        if reflection is None:
+            return Iteration(lambda z, b: torch.lerp(z, affine(z, b), alpha).relu_(), start.relu(), (offset,))
+        if not self.operator.exact:
+            move = partial(_reflect_residual, update, reflection, alpha)
+            return Iteration(
+                lambda u, b: move(u, F.leaky_relu(u, 1 / alpha), b), start, (offset,), lambda u, b: u.relu()
+            )
+        return Iteration(
+            lambda u, c: reflection.affine(u.abs(), c),  # For ReLU, 2·prox(u) − u is |u|.
+            start,
+            (alpha * reflection.affine(offset, offset),),
+            lambda u, c: u.relu(),
+            self.rate if z0 is None else None,
+        )
+
+    def backward(self, backward: Problem, fz: Tensor) -> Problem:
+        if self.reflects and self.reflection is None:  # The engine did not use the forward iteration.
+            return backward
+        transposed = self.reflection and self.reflection.T
+        alpha = self.alpha
+        g = backward.start
+        # For ReLU, u = αv + (1 − α)·prox′ v, and the reflection of u is ±u.
+        if not self.is_relu or transposed is None:
+            iteration = Iteration(_relaxed(backward.map, transposed, alpha), g, backward.args)
+        elif not self.operator.exact:
+            move = partial(_reflect_residual, backward.map, transposed, alpha)
+            scale = fz.sign().mul_(1 - 1 / alpha).add_(1 / alpha)
+            iteration = Iteration(
+                lambda u, scale, *args: move(u, scale * u, *args),
+                g / scale,
+                (scale, *backward.args),
+                lambda u, scale, *args: scale * u,
+            )
+        else:
+            iteration = Iteration(
+                lambda u, c, sign: transposed.affine(sign * u, c),
+                alpha * g,
+                (alpha * transposed.affine(g, g), fz.sign().mul_(2).sub_(1)),
+                lambda u, c, sign: torch.addcmul(u * (0.5 + 0.5 / alpha), u, sign, value=0.5 - 0.5 / alpha),
+                self.rate,
+            )
+            backward = replace(backward, trusted=self.operator.weight.trusted)
+        return replace(backward, iteration=lambda: iteration)
+
+
 def _relaxed(update: Map, reflection: LinearMap | None, alpha: float) -> Map:
+    """A step of the pre-activation: forward-backward's, or with a reflection Peaceman-Rachford's."""
+
     def step(s: Tensor, *args: Tensor) -> Tensor:
         residual = update(s, *args) - s
         move = residual if reflection is None else reflection.affine(residual, residual)
@@ -174,12 +209,9 @@ def _relaxed(update: Map, reflection: LinearMap | None, alpha: float) -> Map:
     return step
 
 
-def _reflected(update: Map, reflection: LinearMap, alpha: float, preactivation: Activation) -> Map:
-    """Peaceman-Rachford in its own variable u, as a move along the residual."""
-
-    def step(u: Tensor, *args: Tensor) -> Tensor:
-        s = preactivation(u)
-        residual = update(s, *args) - s
-        return u.add(reflection.affine(residual, residual), alpha=alpha)
-
-    return step
+def _reflect_residual(
+    update: Map, reflection: LinearMap, alpha: float, u: Tensor, s: Tensor, *args: Tensor
+) -> Tensor:
+    """Peaceman-Rachford's step of u, whose pre-activation is s, as a move along the residual."""
+    residual = update(s, *args) - s
+    return u.add(reflection.affine(residual, residual), alpha=alpha)

@@ -6,29 +6,39 @@ Such a W may have a large negative diagonal, which makes plain iteration oversho
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._torch.modes import largest
+from ...operators.gate import can_bypass, runs_as_written
 from ...operators.layer import RELU, Activation, known_activation, layer_problem
-from ...operators.linear import Dense, LinearMap, add_identity_, at_least_float32
+from ...operators.linear import Dense, FunctionMap, LinearMap, add_identity_, at_least_float32
+from ...solvers.checks import check_shape
 from ...solvers.problem import UNKNOWN_GAIN, Iteration, Map, Problem
+from .layers import SILVANonEuclideanDenseOperator, majorant, off_diagonal, weighted_measure
 
 
-def _majorant(matrix: Tensor) -> Tensor:
-    """The diagonal with its sign, and the rest in absolute value."""
-    return _off_diagonal(matrix).abs() + matrix.diagonal().diag()
-
-
-def _off_diagonal(matrix: Tensor) -> Tensor:
-    return matrix - matrix.diagonal().diag()
-
-
-def weighted_measure(matrix: Tensor, metric: Tensor) -> Tensor:
-    """μ∞(DWD⁻¹) for D = diag(metric)."""
-    return (metric * (_majorant(matrix) / metric).sum(1)).max()
+def prepare(operator: Any, injection: Tensor) -> Contraction:
+    """The operator for one forward pass on states shaped like `injection`."""
+    metric = operator.metric_weights()
+    check_shape("source(inputs)", injection, "...", len(metric))
+    if can_bypass(operator, SILVANonEuclideanDenseOperator, traceable=True):
+        return DenseContraction(operator.matrix(), metric)
+    if runs_as_written(operator):
+        measure = torch.as_tensor(operator.weighted_matrix_measure())
+    else:
+        measure = metric.new_tensor(math.nan)
+    if not torch.compiler.is_exporting() and largest(measure) >= 1:
+        raise ValueError(
+            f"The operator's weighted matrix measure must be under 1; got {largest(measure):.3g}. "
+            "Parameterise W so that its diagonal outweighs the rest of each row."
+        )
+    averaging = torch.as_tensor(operator.recommended_averaging()).detach()
+    return Contraction(FunctionMap(operator, injection, False), metric.clone(), averaging, measure)
 
 
 def _averaged(update: Map, alpha: float | Tensor) -> Map:
@@ -44,9 +54,19 @@ class Contraction:
     """
 
     def __init__(self, weight: LinearMap, metric: Tensor, steps: Tensor, measure: Tensor | None) -> None:
-        self.weight, self.metric, self.steps, self._measure = weight, metric, steps, measure
+        self.weight = weight
+        self.metric = metric
+        self.steps = steps
+        self._measure = measure
+
+    @property
+    def is_certified(self) -> bool:
+        if self._measure is None:
+            return True
+        return not torch.compiler.is_exporting() and largest(self._measure) < 1
 
     def measure(self) -> Tensor:
+        """μ∞(DWD⁻¹), or NaN if it is not known."""
         assert self._measure is not None
         return self._measure
 
@@ -67,9 +87,9 @@ class Contraction:
         def forward() -> Iteration:
             return Iteration(_averaged(problem.map, averaging or self.steps), problem.start, problem.args)
 
-        def adjoint(backward: Problem, image: Tensor) -> Problem:
+        def adjoint(backward: Problem, fz: Tensor) -> Problem:
             if problem.adjoint is not None:
-                backward = problem.adjoint(backward, image)
+                backward = problem.adjoint(backward, fz)
             iteration = Iteration(_averaged(backward.map, self.steps), backward.start, backward.args)
             return replace(backward, iteration=lambda: iteration)
 
@@ -91,27 +111,31 @@ class DenseContraction(Contraction):
 
     def response(self, forcing: Tensor) -> Tensor:
         # (1 − Wᵢᵢ)|Δzᵢ| ≤ Σⱼ|Wᵢⱼ||Δzⱼ| + |Δbᵢ| over j ≠ i, and that system's inverse is nonnegative.
-        system = add_identity_(-_majorant(at_least_float32(self.matrix)), 1)
+        system = add_identity_(-majorant(at_least_float32(self.matrix)), 1)
         return torch.linalg.solve(system, forcing.to(system.dtype))
 
     def problem(
         self, activation: Activation, offset: Tensor, z0: Tensor | None, averaging: float | None
     ) -> Problem:
         """Where a coordinate's own equation can be solved, only W's off-diagonal part is iterated."""
-        problem, known = super().problem(activation, offset, z0, averaging), known_activation(activation)
-        if known is None or (slope := known.slope) is None:
+        problem = super().problem(activation, offset, z0, averaging)
+        known = known_activation(activation)
+        if known is None or known.slope is None:
             return problem
 
         def forward() -> Iteration:
             scale = 1 / (1 - self.matrix.diagonal())
-            rest, scaled = Dense(scale[:, None] * _off_diagonal(self.matrix)), scale * offset
+            rest = Dense(scale[:, None] * off_diagonal(self.matrix))
+            scaled = scale * offset
             start = scaled.relu() if z0 is None else problem.start
             return Iteration(lambda z, b: rest.affine(z, b).relu_(), start, (scaled,))
 
-        def adjoint(backward: Problem, image: Tensor) -> Problem:
+        def adjoint(backward: Problem, fz: Tensor) -> Problem:
             assert problem.adjoint is not None
-            backward, matrix = problem.adjoint(backward, image), self.matrix.detach()
-            rest, g, slopes = Dense(_off_diagonal(matrix)).T, backward.start, slope(image)
+            backward = problem.adjoint(backward, fz)
+            matrix = self.matrix.detach()
+            rest = Dense(off_diagonal(matrix)).T
+            g, slopes = backward.args
             scale = (1 - slopes * matrix.diagonal()).reciprocal_()  # v = scale·u.
             iteration = Iteration(
                 lambda u, g, weights, scale: rest.affine(weights * u, g),

@@ -3,161 +3,72 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..._torch.modes import is_transformed
-from ...operators.convolution import Convolution, check_kernel_size
-from ...operators.layer import (
-    Activation,
-    Elementwise,
-    check_inputs,
-    initial_state,
-    is_plain,
-    known_activation,
-    layer_problem,
-    nonnegative,
-    pointwise,
-)
-from ...operators.linear import Dense, LinearMap
-from ...operators.shortcuts import with_rank_one_start
-from ...solvers.checks import check_choice, check_counts, check_number, check_shape
-from ...solvers.config import SolverConfig, resolve_config
+from ...operators.gate import can_bypass, can_skip_steps, is_unmodified, runs_as_written
+from ...operators.layer import check_inputs, initial_state, layer_problem, pointwise
+from ...solvers.checks import check_choice, check_counts
+from ...solvers.config import SolverConfig
 from ...solvers.problem import Problem
-from ...solvers.solve import solve
-from ..outputs import EquilibriumOutput, Lazy
+from ..base import EquilibriumModule
+from ..outputs import EquilibriumOutput
+from .fast import with_rank_one_start
+from .layers import ACTIVATIONS, SPACE_AXES, SILVAPositiveConcaveTransition, linear_map
 
-_SPACE_AXES = {"linear": 0, "conv2d": 2}
 _VARIANTS = {1: ("tanh", "softsign", "relu6"), 2: ("sigmoid",)}
-
-
-def _positive_part(activation: Activation) -> Elementwise:
-    """An odd activation has negative fixed points too, and an accelerated solver could settle on
-    one. Without its negative half the map is the same on z ≥ 0 and has only the right one."""
-    known = known_activation(activation)
-    assert known is not None
-    if activation in (F.relu6, torch.sigmoid):
-        return known
-    return Elementwise(lambda s: known.apply_(s.clamp_min_(0)), known.slope)
-
-
-# Each activation with its upper bound.
-_ACTIVATIONS = {
-    "tanh": (_positive_part(torch.tanh), 1.0),
-    "softsign": (_positive_part(F.softsign), 1.0),
-    "relu6": (_positive_part(F.relu6), 6.0),
-    "sigmoid": (_positive_part(torch.sigmoid), 1.0),
-}
-
-
-class SILVAPositiveConcaveTransition(nn.Module):
-    """σ(W₊·state + injection), with W₊ a nonnegative matrix or convolution kernel.
-
-    Args:
-        operator: `linear`, or `conv2d` for states shaped (batch, state_dim, height, width).
-        activation: `tanh`, `softsign`, `relu6` or `sigmoid`.
-        weight_floor: Added to every weight.
-        weight_parameterization: `softplus` of the raw weights; `projected`, their positive part; or
-            `source_weight_norm`, its rows normalised and multiplied by a learned scale. With the last
-            two, call `project_nonnegative_` after each optimiser step, or a weight that has turned
-            negative gets no more gradient.
-    """
-
-    def __init__(
-        self,
-        state_dim: int,
-        *,
-        operator: str = "linear",
-        activation: str = "tanh",
-        kernel_size: int = 3,
-        weight_floor: float = 1e-8,
-        weight_parameterization: str = "softplus",
-    ) -> None:
-        super().__init__()
-        check_counts(state_dim=state_dim)
-        check_choice("operator", operator, _SPACE_AXES)
-        check_choice("activation", activation, _ACTIVATIONS)
-        check_kernel_size(kernel_size)
-        check_number("weight_floor", weight_floor, closed="low")
-        parameterizations = ("softplus", "projected", "source_weight_norm")
-        check_choice("weight_parameterization", weight_parameterization, parameterizations)
-        if operator == "linear" and kernel_size != 3:
-            raise ValueError(f"kernel_size={kernel_size} needs operator='conv2d'; got operator='linear'.")
-        self.state_dim, self.operator, self.activation = state_dim, operator, activation
-        self.kernel_size, self.weight_floor = kernel_size, weight_floor
-        self.weight_parameterization = weight_parameterization
-        weight = torch.empty(state_dim, state_dim, *[kernel_size] * _SPACE_AXES[operator])
-        weight.uniform_(0.1, 0.9).div_(weight[0].numel())  # Rows sum to a half, so that σ is not saturated.
-        self.raw_weight = nn.Parameter(
-            weight.expm1().log() if weight_parameterization == "softplus" else weight
-        )
-        if weight_parameterization == "source_weight_norm":
-            self.weight_scale = nn.Parameter(_row_norms(weight))
-
-    def positive_weight(self) -> Tensor:
-        """W₊, whatever the raw weights."""
-        if self.weight_parameterization == "softplus":
-            return F.softplus(self.raw_weight) + self.weight_floor
-        weight = nonnegative(self.raw_weight)
-        if self.weight_parameterization == "source_weight_norm":
-            norms = _row_norms(weight).clamp_min(torch.finfo(weight.dtype).eps)
-            weight = weight * (nonnegative(self.weight_scale) / norms)
-        return weight + self.weight_floor
-
-    @torch.no_grad()
-    def project_nonnegative_(self) -> None:
-        """Raise negative stored weights to zero. W₊ does not change; softplus needs no projection."""
-        if self.weight_parameterization != "softplus":
-            for parameter in self.parameters():
-                parameter.clamp_min_(0)
-
-    def forward(self, state: Tensor, injection: Tensor) -> Tensor:
-        self._check("state", state)
-        check_shape("injection", injection, *state.shape)
-        activation, _ = _ACTIVATIONS[self.activation]
-        return activation(_linear_map(self.positive_weight()).affine(state, injection))
-
-    def _check(self, name: str, value: Tensor) -> None:
-        if self.operator == "linear":
-            check_shape(name, value, "...", self.state_dim)
-        else:
-            check_shape(name, value, "batch", self.state_dim, "height", "width")
-
-
-def _row_norms(weight: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
-
-
-def _linear_map(weight: Tensor) -> LinearMap:
-    return Dense(weight) if weight.ndim == 2 else Convolution(weight)
+_NEAR_ZERO = 1e-3
 
 
 @dataclass
 class SILVAPositiveConcaveOutput(EquilibriumOutput):
-    """Adds the least entry of the W₊ that was used, computed when read. It is NaN for a transition
-    without `positive_weight()`."""
+    """A positive-concave model's `output`, `state` and `solver_result`, with its certificate.
 
-    minimum_weight: Lazy[Tensor]
+    Attributes:
+        minimum_weight: The least entry of the W₊ that was used. It is NaN for a
+            transition without `positive_weight()`, and if a hook or a subclass may have changed it.
+        variant: The model's.
+
+    Example:
+        >>> result = SILVAPositiveConcaveEquilibrium(3, 8, 2)(torch.randn(5, 3), return_result=True)
+        >>> bool(result.minimum_weight > 0)
+        True
+    """
+
+    minimum_weight: Tensor
     variant: int
 
-    minimum_weight = Lazy()
 
-
-class SILVAPositiveConcaveEquilibrium(nn.Module):
+class SILVAPositiveConcaveEquilibrium(EquilibriumModule):
     """z = σ(W₊z + x₊), which has one positive solution however large W₊ is, followed by a readout.
 
     Args:
-        variant: 1 injects x₊ = softplus(source(x), β=5) into `tanh` (the default), `softsign` or
-            `relu6`. 2 injects ReLU(source(x)) into `sigmoid`.
+        in_dim: Features, or channels, of the inputs.
+        state_dim: Those of the state z.
+        out_dim: Those of the output.
+        variant: 1 injects x₊ = softplus(source(x), β=5), and 2 injects ReLU(source(x)).
         operator: `linear`, or `conv2d` for images; the default source and readout are then 1 × 1
             convolutions.
-        transition: Called as `transition(state, injection)` in place of the default, which
-            `activation`, `kernel_size` and `weight_parameterization` describe.
+        activation: σ. For variant 1, `tanh` (the default), `softsign` or `relu6`; for 2, `sigmoid`.
+        kernel_size: The side of the square kernel of `conv2d`. It must be odd.
+        weight_parameterization: How W₊ is kept nonnegative; see `SILVAPositiveConcaveTransition`.
+        transition: The map, called as `transition(state, injection)`. By default it is the
+            `SILVAPositiveConcaveTransition` that the four arguments above describe.
+        source: Maps the inputs to the state's shape. It is linear by default.
+        readout: Maps the state to the output. It is linear by default.
+        config: How to solve, and how to differentiate.
+
+    Raises:
+        ValueError: An argument is out of range, or disagrees with the given `transition`.
+
+    Example:
+        >>> model = SILVAPositiveConcaveEquilibrium(3, 8, 2, variant=2, operator="conv2d")
+        >>> model(torch.randn(1, 3, 6, 5)).shape
+        torch.Size([1, 2, 6, 5])
     """
 
     def __init__(
@@ -176,10 +87,10 @@ class SILVAPositiveConcaveEquilibrium(nn.Module):
         readout: nn.Module | None = None,
         config: SolverConfig | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(config)
         check_counts(in_dim=in_dim, state_dim=state_dim, out_dim=out_dim)
         check_choice("variant", variant, _VARIANTS)
-        check_choice("operator", operator, _SPACE_AXES)
+        check_choice("operator", operator, SPACE_AXES)
         if transition is None:
             transition = SILVAPositiveConcaveTransition(
                 state_dim,
@@ -200,11 +111,13 @@ class SILVAPositiveConcaveEquilibrium(nn.Module):
             if operator != "linear":
                 check_choice("The transition's operator", transition.operator, (operator,))
             operator = transition.operator
-        self.in_dim, self.state_dim, self.out_dim, self.variant = in_dim, state_dim, out_dim, variant
+        self.in_dim = in_dim
+        self.state_dim = state_dim
+        self.out_dim = out_dim
+        self.variant = variant
         self.transition: Any = transition
-        self.source = pointwise(in_dim, state_dim, _SPACE_AXES[operator]) if source is None else source
-        self.readout = pointwise(state_dim, out_dim, _SPACE_AXES[operator]) if readout is None else readout
-        self.config = resolve_config(config)
+        self.source = pointwise(in_dim, state_dim, SPACE_AXES[operator]) if source is None else source
+        self.readout = pointwise(state_dim, out_dim, SPACE_AXES[operator]) if readout is None else readout
 
     def project_nonnegative_(self) -> None:
         """Call it after each optimiser step if the weights are `projected` or `source_weight_norm`."""
@@ -212,31 +125,70 @@ class SILVAPositiveConcaveEquilibrium(nn.Module):
             raise TypeError(f"The transition, {type(self.transition).__name__}, has no project_nonnegative_.")
         self.transition.project_nonnegative_()
 
-    def forward(self, inputs: Tensor, *, z0: Tensor | None = None, return_result: bool = False) -> Any:
+    @overload
+    def forward(
+        self, inputs: Tensor, *, z0: Tensor | None = None, return_result: Literal[False] = False
+    ) -> Tensor: ...
+
+    @overload
+    def forward(
+        self, inputs: Tensor, *, z0: Tensor | None = None, return_result: Literal[True]
+    ) -> SILVAPositiveConcaveOutput: ...
+
+    @overload
+    def forward(
+        self, inputs: Tensor, *, z0: Tensor | None = None, return_result: bool
+    ) -> Tensor | SILVAPositiveConcaveOutput: ...
+
+    def forward(
+        self, inputs: Tensor, *, z0: Tensor | None = None, return_result: bool = False
+    ) -> Tensor | SILVAPositiveConcaveOutput:
+        """Solves for the equilibrium of each sample, and reads it out.
+
+        Args:
+            inputs: Shaped (..., in_dim), or (batch, in_dim, height, width) for a convolution.
+            z0: Where to start, shaped like `source(inputs)`. Entries under 0.001 start at σ's
+                upper bound instead.
+            return_result: Whether to return the state and the record of the solve too.
+
+        Returns:
+            `readout(z)`, or with `return_result` a `SILVAPositiveConcaveOutput`.
+
+        Raises:
+            ValueError: A shape is wrong.
+            ConvergenceError: The solve failed. The backward pass raises it likewise.
+        """
         check_inputs(self.source, inputs)
         injection = F.softplus(self.source(inputs), 5) if self.variant == 1 else self.source(inputs).relu()
-        transition, batch_dims = self.transition, int(injection.ndim > 1)
-        if is_plain(transition, SILVAPositiveConcaveTransition):
-            transition._check("source(inputs)", injection)
-            weight = transition.positive_weight()
-            problem = self._problem(weight, injection, z0, batch_dims)
-        else:
-            weight = getattr(transition, "positive_weight", lambda: injection.new_tensor(math.nan))()
-            problem = Problem(transition, initial_state(z0, injection), (injection,), batch_dims)
-        result = solve(problem, self.config)
+        result = self.solve(self._problem(injection, z0))
         output = self.readout(result.z)
         if not return_result:
             return output
-        minimum: Any = partial(torch.min, weight.detach().clone())
-        return SILVAPositiveConcaveOutput(output, result.z, result, minimum, self.variant)
+        return SILVAPositiveConcaveOutput(output, result.z, result, self._certificate(output), self.variant)
 
-    def _problem(self, weight: Tensor, injection: Tensor, z0: Tensor | None, batch_dims: int) -> Problem:
-        """It starts from above. Near zero the map may be expanding, which points an accelerator the
-        wrong way, and zero itself is a spurious fixed point once softplus underflows."""
-        activation, ceiling = _ACTIVATIONS[self.transition.activation]
-        problem = layer_problem(_linear_map(weight), activation, injection, z0, batch_dims)
-        if z0 is None and weight.ndim == 2 and not (self.config.follows_steps or is_transformed()):
+    def _problem(self, injection: Tensor, z0: Tensor | None) -> Problem:
+        transition = self.transition
+        batch_dims = int(injection.ndim > 1)
+        is_ours = isinstance(transition, SILVAPositiveConcaveTransition)
+        activation, ceiling = ACTIVATIONS[transition.activation if is_ours else "tanh"]
+        # Start from above. Near zero the map may be expanding, which points an accelerator the wrong
+        # way, and zero itself is a spurious fixed point once softplus underflows.
+        start = initial_state(z0, injection)
+        start = start.masked_fill(start < _NEAR_ZERO, ceiling)
+        if not can_bypass(transition, SILVAPositiveConcaveTransition, traceable=True):
+            return Problem(transition, start, (injection,), batch_dims)
+        transition._check("source(inputs)", injection)
+        weight = transition.positive_weight()
+        problem = layer_problem(linear_map(weight), activation, injection, start, batch_dims)
+        if z0 is None and weight.ndim == 2 and can_skip_steps(self.config):
             return with_rank_one_start(problem, weight, activation, ceiling)
-        if z0 is None or self.config.solver not in ("auto", "picard"):
-            return replace(problem, start=problem.start.masked_fill(problem.start <= 0, ceiling))
         return problem
+
+    @torch.no_grad()
+    def _certificate(self, like: Tensor) -> Tensor:
+        transition = self.transition
+        if isinstance(transition, SILVAPositiveConcaveTransition):
+            known = is_unmodified(transition, SILVAPositiveConcaveTransition)
+        else:
+            known = hasattr(transition, "positive_weight") and runs_as_written(transition)
+        return transition.positive_weight().min() if known else like.new_tensor(math.nan)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ...operators.attention import fused_attention
+from ...operators.gate import can_bypass
 from ...operators.graph import Graph, Propagation, SILVAGraph, check_features
-from ...operators.layer import is_plain
 from ...operators.linear import Dense, FunctionMap, LinearMap
 from ...operators.pooling import check_batch, pool
 from ...solvers.checks import check_shape
@@ -41,7 +41,7 @@ class Branch(nn.Module):
         raise NotImplementedError
 
     def _channels(self, like: Tensor) -> LinearMap:
-        plain = is_plain(self.value, nn.Linear) and self.value.bias is None
+        plain = can_bypass(self.value, nn.Linear, traceable=True) and self.value.bias is None
         return Dense(self.value.weight) if plain else FunctionMap(self.value, like, False)
 
 
@@ -86,7 +86,8 @@ class NeighbourAttention(_Attention):
         self, like: Tensor, edge_index: Graph | None, edge_attr: Tensor | None, batch: Tensor | None
     ) -> Field:
         graph = _graph(like, edge_index, edge_attr).normalized("row")
-        receivers, absent = graph.ends[0].long(), graph.values == 0
+        receivers = graph.ends[0].long()
+        absent = graph.values == 0
 
         def attend(z: Tensor) -> Tensor:
             scores = graph.sample(self.query(z) * z.shape[1] ** -0.5, self.key(z))
@@ -110,7 +111,9 @@ class GlobalMean(Branch):
 
 class _Mean(LinearMap):
     def __init__(self, channels: LinearMap, batch: Tensor | None) -> None:
-        self.channels, self.batch, self.trusted = channels, batch, channels.trusted
+        self.channels = channels
+        self.batch = batch
+        self.trusted = channels.trusted
 
     def __call__(self, z: Tensor) -> Tensor:
         if self.batch is None:
@@ -133,7 +136,8 @@ class GlobalAttention(_Attention):
             return lambda z: self._attend(z.unsqueeze(0).flatten(0, -3), None).view(z.shape)
         # Graphs are padded to one size with copies of a node of their own, which are then masked.
         groups, counts = batch.unique(return_inverse=True, return_counts=True)[1:]
-        order, places = groups.argsort(stable=True), torch.arange(int(counts.max()), device=batch.device)
+        order = groups.argsort(stable=True)
+        places = torch.arange(int(counts.max()), device=batch.device)
         real = places < counts[:, None]
         members = order[(counts.cumsum(0) - counts)[:, None] + places * real].flatten()
         back = real.flatten().nonzero()[:, 0][order.argsort()]

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...operators.convolution import SILVAMonotoneConvOperator
+from ...families.monotone.layers import SILVAMonotoneConvOperator
 from ...solvers.config import SolverConfig
 from ..catalog import Request
 from ..run.constructor import build_family
