@@ -35,8 +35,10 @@ def test_learns_what_inverse_distance_weighting_cannot(folder):
 
 
 def test_hidden_readings_reach_neither_model_and_wind_blows_along_edges():
-    positions, hidden = torch.tensor([[0.0, 0], [1, 0], [3, 0]]), torch.tensor([[False, True, False]])
-    wind, context = torch.tensor([2.0, 0]).expand(1, 3, 2), torch.zeros(1, 3, 8)
+    positions = torch.tensor([[0.0, 0], [1, 0], [3, 0]])
+    hidden = torch.tensor([[False, True, False]])
+    wind = torch.tensor([2.0, 0]).expand(1, 3, 2)
+    context = torch.zeros(1, 3, 8)
     one, other = (
         make_hours(positions, torch.tensor([[10, c, 60.0]]), wind, context, hidden) for c in (0, 99)
     )

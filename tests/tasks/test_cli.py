@@ -45,14 +45,15 @@ def test_the_plain_layer_keeps_its_fixed_point_through_a_whole_run(tmp_path):
     assert json.loads((tmp_path / "run.json").read_text("utf-8"))["metrics"]["test_accuracy"] > 0.96
 
 
+@pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("family", ["monotone_operator_deq", "silva_layer"])
 def test_mnist_is_the_same_packed_or_not(tmp_path, family):
     weights = []
     for name, compressed in (("packed", True), ("plain", False)):
-        write_mnist(tmp_path / name / "MNIST" / "raw", compressed)
+        write_mnist(tmp_path / name / "MNIST" / "raw", compressed, counts=(48, 12))
         out = tmp_path / name / "run"
         result = invoke(
-            "train", "mnist", "--data", tmp_path / name, "--family", family, "--out", out, "--epochs", 3
+            "train", "mnist", "--data", tmp_path / name, "--family", family, "--out", out, "--epochs", 6
         )
         assert "test_accuracy: 1\n" in result.output
         weights.append((out / "weights.safetensors").read_bytes())
@@ -69,7 +70,7 @@ def test_mnist_is_the_same_packed_or_not(tmp_path, family):
     ],
 )
 def test_damaged_mnist(tmp_path, damage, message):
-    write_mnist(tmp_path / "MNIST" / "raw")
+    write_mnist(tmp_path / "MNIST" / "raw", counts=(12, 50))
     damage(tmp_path / "MNIST" / "raw" / "t10k-images-idx3-ubyte.gz")
     result = invoke("train", "mnist", "--data", tmp_path, "--out", tmp_path / "run")
     assert result.exit_code == 1
@@ -108,7 +109,8 @@ def test_without_the_extra_it_prints_the_install_line(monkeypatch):
 
 def test_the_best_validation_epoch_is_kept_and_patience_stops():
     # Training teaches the opposite of the validation labels, so the first epoch is the best.
-    x, labels = torch.eye(2), torch.tensor([0, 1])
+    x = torch.eye(2)
+    labels = torch.tensor([0, 1])
     recipe = Recipe(50, 0.1, schedule="constant", patience=3)
     held_out = [(x, 1 - labels)]
     result = fit(Experiment(nn.Linear(2, 2), {}, Objective(), recipe, [(x, labels)], held_out, held_out, {}))

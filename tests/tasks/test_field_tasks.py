@@ -65,8 +65,10 @@ def test_the_blur_and_the_baseline_against_scipy_and_scikit_image(monkeypatch):
     assert_close(deblur.GaussianBlur()(image)[0, 0], torch.tensor(expected))
 
     clean, spike = torch.zeros(2, 1, 1, 41, 41)
-    clean[..., 17:24, 17:24], spike[..., 20, 20] = torch.rand(7, 7), 1
-    observed, kernel = deblur.GaussianBlur()(clean), deblur.GaussianBlur()(spike)[0, 0, 16:25, 16:25]
+    clean[..., 17:24, 17:24] = torch.rand(7, 7)
+    spike[..., 20, 20] = 1
+    observed = deblur.GaussianBlur()(clean)
+    kernel = deblur.GaussianBlur()(spike)[0, 0, 16:25, 16:25]
     monkeypatch.setattr(deblur, "_RICHARDSON_LUCY_STEPS", 5)  # With no noise, the last step is the best.
     expected = restoration.richardson_lucy(observed[0, 0].numpy(), kernel.numpy(), 5, clip=False)
     assert_close(deblur.richardson_lucy(observed, 1, clean)[0, 0], torch.tensor(expected), atol=1e-4, rtol=0)

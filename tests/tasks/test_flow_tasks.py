@@ -13,7 +13,8 @@ from silva_networks.tasks.run.training import fit
 def briefly(task, steps, family=None):
     request = make_request(task, family)
     experiment = next(iter(TASKS[task].load(request.family)(request)))
-    recipe, train = replace(experiment.recipe, epochs=1), list(islice(experiment.train, steps))
+    recipe = replace(experiment.recipe, epochs=1)
+    train = list(islice(experiment.train, steps))
     return fit(replace(experiment, recipe=recipe, train=train, extra_metrics=lambda _: {})).metrics
 
 
@@ -37,14 +38,13 @@ def test_the_learned_path_learns_digits():
 
 def test_clouds_are_the_inked_pixels_and_completion_keeps_what_it_saw():
     images = torch.zeros(2, 28, 28, dtype=torch.uint8)
-    images[0, 4:8, 4:8], images[1, 10:20, 10:14] = 255, 200
+    images[0, 4:8, 4:8] = 255
+    images[1, 10:20, 10:14] = 200
     points, mask, _ = batch = point_clouds.to_clouds(images, torch.tensor([3, 7]))
     assert mask.sum(1).tolist() == [8, 20]
     assert torch.allclose(6 * points[0, mask[0]].mean(0) + 13.5, torch.tensor(5.5))
-    model, objective = (
-        point_clouds.CloudModels(Request("point-clouds", "ddeq")),
-        point_clouds.CloudObjective(),
-    )
+    model = point_clouds.CloudModels(Request("point-clouds", "ddeq"))
+    objective = point_clouds.CloudObjective()
     objective.loss(model, batch).backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
     assert not objective.scores(model, batch)["observed_points_moved"].any()

@@ -25,15 +25,12 @@ _PATIENCE = 240  # Seconds; only a hang takes so long.
 def start(tmp_path):
     """Starts `silva train`. For mnist there are 101 training, 9 validation and 261 test images."""
     write_mnist(tmp_path / "data", counts=(110, 261))
-    context, started = multiprocessing.get_context("forkserver"), []
+    context = multiprocessing.get_context("forkserver")
+    started = []
+    # Imported once for all the processes.
+    libraries = ["lightning.fabric", "pydantic.type_adapter", "sklearn.model_selection", "sklearn.datasets"]
     context.set_forkserver_preload(
-        [
-            "silva_networks.tasks.run.runs",
-            "silva_networks.cli",
-            "lightning.fabric",
-            "torch._dynamo",
-            "sklearn.datasets",
-        ]
+        ["silva_networks.cli", "silva_networks.tasks.run.runs", "torch._dynamo", *libraries]
     )
 
     def start(flags, out, **environment):
@@ -96,10 +93,10 @@ def as_srun(start, flags, out, nodes):
 
 
 def test_a_killed_run_resumes_exactly_and_a_second_run_is_kept_out(start, tmp_path):
-    flags = "--state-dim 4 --epochs 20 --batch-size 26 --checkpoint-every 0"
+    flags = "--state-dim 4 --epochs 15 --batch-size 26 --checkpoint-every 0"
     codes, output = ended(start(flags, "whole"), start(flags, "whole"))
     assert sorted(codes) == [0, 1], output
-    for step in (5, 30):  # With a checkpoint at each step, the kill often lands in a write.
+    for step in (3, 12):  # With a checkpoint at each step, the kill often lands in a write.
         process = start(f"{flags} --resume", "killed")
         wait_for_step(tmp_path / "killed", step)
         process.kill()
@@ -110,7 +107,8 @@ def test_a_killed_run_resumes_exactly_and_a_second_run_is_kept_out(start, tmp_pa
 
 def test_two_nodes_train_on_every_row_once(start, tmp_path):
     # Nothing in a step of this task is random, so shares of 47 and 46 rows must add up to the whole.
-    flags, port = "digits --state-dim 4 --epochs 1 --batch-size 100 --tol 1e-6", free_port()
+    flags = "digits --state-dim 4 --epochs 1 --batch-size 100 --tol 1e-6"
+    port = free_port()
     codes, output = ended(*(start(f"{flags} --nodes 2", "two", NODE_RANK=n, MASTER_PORT=port) for n in "01"))
     assert codes == [0, 0], output
     codes, output = ended(*as_srun(start, flags, "srun", nodes=2))

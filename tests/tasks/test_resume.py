@@ -5,6 +5,7 @@ import os
 import zipfile
 from functools import partial
 from itertools import count
+from unittest import mock
 
 import pytest
 import torch
@@ -88,7 +89,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(root, tmp_path, monkeypatch, kind
     task, family, settings = KINDS[kind]
     monkeypatch.chdir(root)
     data = FILES.get(task, "." if TASKS[task].data else None)
-    request, steps = make_request(task, family, data, checkpoint_every=0, **{"epochs": 2} | settings), []
+    request = make_request(task, family, data, checkpoint_every=0, **{"epochs": 2} | settings)
+    steps = []
     run(request, tmp_path / "whole", show=lambda *_: steps.append(None))
     with pytest.raises(Crash):  # Within an epoch, if it has several steps, and within a later split.
         run(request, tmp_path / "broken", show=crash_after(2 * len(steps) // 3 if task == "mutag" else 4))
@@ -100,7 +102,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(root, tmp_path, monkeypatch, kind
 def test_a_full_disk_at_any_write_loses_only_the_work_since_the_checkpoint(stopped, tmp_path, monkeypatch):
     out, command = stopped
     invoke(*command, "--out", tmp_path / "whole")
-    replace, failed = os.replace, set()
+    replace = os.replace
+    failed = set()
 
     def fill_once(source, target):
         if target.name not in failed:
@@ -118,6 +121,14 @@ def test_a_full_disk_at_any_write_loses_only_the_work_since_the_checkpoint(stopp
     assert "Resuming after step 6" in invoke(*command, "--out", out, "--resume").output
     assert outcome(out) == outcome(tmp_path / "whole")
     assert {path.name for path in out.iterdir()} == {"run.json", "weights.safetensors", "report.html"}
+
+
+def test_ctrl_c_says_how_to_go_on(stopped, monkeypatch):
+    out, _ = stopped
+    monkeypatch.setattr(torch.optim.AdamW, "zero_grad", mock.Mock(side_effect=KeyboardInterrupt))
+    result = invoke("train", "--resume", out)
+    assert result.exit_code == 130
+    assert "Stopped. Go on with: silva train --resume" in result.output
 
 
 def test_a_run_is_never_overwritten(stopped):
@@ -165,8 +176,10 @@ def zipped(state, tensors=b""):
 
 def test_a_damaged_or_foreign_checkpoint_is_named_and_left_alone(stopped):
     out, command = stopped
-    path, (state, _) = out / "checkpoint.zip", folder.read_checkpoint(out)
-    good, middle = path.read_bytes(), path.stat().st_size // 2
+    path = out / "checkpoint.zip"
+    state, _ = folder.read_checkpoint(out)
+    good = path.read_bytes()
+    middle = path.stat().st_size // 2
     torch.save({"weight": torch.ones(2)}, pickled := io.BytesIO())
     damaged = "checkpoint.zip is cut short, damaged or not a SILVA checkpoint"
     for content, message in [

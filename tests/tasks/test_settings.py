@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("data")
-    write_mnist(root / "MNIST" / "raw")
+    write_mnist(root / "MNIST" / "raw", counts=(24, 12))
     for write in (write_cora, write_darcy, write_molecules):
         write(root)
     return root

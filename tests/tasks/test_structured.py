@@ -3,7 +3,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-import torch
+from tiny_tasks import write_mnist
 
 import silva_networks as silva
 from silva_networks import structured_equilibria
@@ -11,17 +11,13 @@ from silva_networks.tasks.run.runs import run
 from silva_networks.tasks.run.settings import make_request
 
 
-def bars(_root, part):
-    """Three classes of image, told apart by where a bright bar lies."""
-    labels = torch.arange(48 if part == "train" else 12) % 3
-    bright = torch.arange(28) // 9 == labels[:, None]
-    return (255 * bright).byte()[..., None].expand(-1, 28, 28), labels
-
-
-@pytest.mark.parametrize("family", ["pcdeq", "nemon", "mondeq_conv"])
-def test_mnist_recipes_learn(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("silva_networks.tasks.builtin.idx.read_mnist", bars)
-    record = run(make_request("mnist", family, tmp_path, epochs=12), tmp_path / "run")
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("pcdeq", {}), ("nemon", {}), ("mondeq_conv", {"state_dim": 8}), ("mdeq_vision", {"channels": [8, 8]})],
+)
+def test_mnist_recipes_learn(tmp_path, family, sizes):
+    write_mnist(tmp_path / "data", counts=(48, 12))
+    record = run(make_request("mnist", family, tmp_path / "data", epochs=12, **sizes), tmp_path / "run")
     assert record["metrics"]["test_accuracy"] == 1
     assert record["failed_solves"] == 0
     if family == "nemon":
