@@ -14,6 +14,7 @@ ON_THE_CPU = {
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", type=torch.device, help="where tests make their tensors")
+    parser.addoption("--thorough", action="store_true", help="try every change on every submodule")
 
 
 def pytest_configure(config):
@@ -24,7 +25,6 @@ def pytest_configure(config):
             torch.zeros(1, device=device)
         except (AssertionError, RuntimeError) as error:
             raise pytest.UsageError(f"--device {device} is not available: {error}") from error
-        torch.backends.cudnn.allow_tf32 = False  # It rounds at 1e-3, above the tests' tolerances.
         torch.set_default_device(device)
 
 

@@ -2,64 +2,29 @@
 
 import contextlib
 import copy
+import itertools
 import pickle
 from dataclasses import replace
-from importlib import import_module
-from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from changes import CHANGES
+from contract import Trial, all_cases, assert_near, build
 from torch.testing import assert_close
 
 import silva_networks as silva
+from silva_networks.families.base import EquilibriumModule
 from silva_networks.families.registry import find_family
-from silva_networks.solvers import solve as engine
+from silva_networks.operators.gate import fast_paths_off
 
-FILES = sorted((Path(__file__).parents[1] / "cases").glob("*.py"))
-CASES = [case for path in FILES for case in import_module(f"cases.{path.stem}").CASES]
+CASES = all_cases()
 EXACT = [case for case in CASES if case.exact]
 
 
 @pytest.fixture(params=CASES, ids=str)
 def case(request):
     return request.param
-
-
-def build(case, perturb=0.05, **arguments):
-    model = silva.silva_equilibrium_model(case.family, **{**case.arguments(), **arguments})
-    with torch.no_grad():  # A zero initialisation would hide errors.
-        for parameter in model.parameters():
-            parameter.add_(perturb * torch.randn_like(parameter))
-    return model
-
-
-class Trial:
-    """A case's inputs, and a fixed random weighting of its output."""
-
-    def __init__(self, case):
-        self.case, self.inputs, self.keywords = case, case.inputs(), case.keywords()
-        self.weights = None
-
-    def __call__(self, model):
-        return self.case.call(model, *self.inputs, **self.keywords)
-
-    def loss(self, model):
-        output = self(model)
-        if self.weights is None:
-            self.weights = torch.randn_like(output)
-        return (output * self.weights).sum()
-
-    def leaves(self, model):
-        given = [*self.inputs, *self.keywords.values()]
-        floats = [v.requires_grad_() for v in given if isinstance(v, torch.Tensor) and v.is_floating_point()]
-        return [*floats, *(parameter for parameter in model.parameters() if parameter.requires_grad)]
-
-    def gradients(self, model, **options):
-        return torch.autograd.grad(self.loss(model), self.leaves(model), materialize_grads=True, **options)
-
-    def with_gradients(self, model):
-        self.leaves(model)
-        return self(model), self.gradients(model)
 
 
 def central_difference(function, leaf, direction, step=1e-5):
@@ -111,18 +76,45 @@ def test_second_derivatives_match_finite_differences(case, float64):
         )
 
 
-def test_fast_paths_agree_with_the_plain_map(case, float64, monkeypatch):
+@contextlib.contextmanager
+def plainly():
+    """Every family iterates its equation through its modules, and autograd differentiates it."""
+    solve = EquilibriumModule.solve
+
+    def solve_plainly(model, problem, *args, **keywords):
+        assert not problem.trusted, "a map that bypasses its modules has escaped the gate"
+        assert not problem.start_is_solution, "a closed form has escaped the gate"
+        return solve(model, replace(problem, iteration=None, adjoint=None, linear=None), *args, **keywords)
+
+    with fast_paths_off(), mock.patch.object(EquilibriumModule, "solve", solve_plainly):
+        yield
+
+
+def test_fast_paths_agree_with_the_plain_map(case, float64):
     model, trial = build(case), Trial(case)
     fast = trial.with_gradients(model)
-    solve = engine._solve
+    with plainly():
+        assert_close(fast, trial.with_gradients(model), rtol=1e-6, atol=1e-7)
 
-    def plain(problem, config):
-        bare = engine.Problem(problem.map, problem.start, problem.args, problem.batch_dims)
-        return solve(bare, replace(config, solver="auto"))
 
-    monkeypatch.setattr(engine, "_solve", plain)
-    monkeypatch.setattr("silva_networks.solvers.products.Chain.trace", lambda evaluation: None)
-    assert_close(fast, trial.with_gradients(model), rtol=1e-6, atol=1e-7)
+@pytest.mark.filterwarnings("ignore:Full backward hook", "ignore:For backward hooks")
+def test_no_change_to_a_submodule_is_ignored(case, request):
+    """With `--thorough`, each change on each submodule. Otherwise each submodule gets the next in turn."""
+    original, trial = build(case), Trial(case)
+    turns = itertools.cycle(CHANGES)
+    next(itertools.islice(turns, CASES.index(case), None))
+    for name, module in list(original.named_modules())[1:]:
+        if isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):
+            continue
+        for change in CHANGES if request.config.getoption("thorough") else [next(turns)]:
+            model = copy.deepcopy(original)
+            if not CHANGES[change](model.get_submodule(name)):
+                continue
+            with torch.set_grad_enabled("backward" in change or change == "pruning"):
+                run = trial.with_gradients if torch.is_grad_enabled() else trial
+                fast = run(model)
+                with plainly():
+                    assert_near(fast, run(model), 5e-4, f"{change} on {name}")
 
 
 def test_a_sample_does_not_depend_on_its_batch_mates(case, float64):
