@@ -9,7 +9,7 @@ import torch
 from tiny_tasks import write_cora, write_molecules, write_pages
 
 from silva_networks.tasks.builtin.chains import chains
-from silva_networks.tasks.builtin.graph_data import load_graphs
+from silva_networks.tasks.builtin.graph_data import load_graph
 from silva_networks.tasks.catalog import TASKS, TaskError
 from silva_networks.tasks.run.experiment import experiments
 from silva_networks.tasks.run.settings import make_request
@@ -84,7 +84,7 @@ def test_a_pickle_that_names_a_function_is_not_run(tmp_path):
     write_cora(tmp_path)
     (tmp_path / "Cora/raw/ind.cora.graph").write_bytes(pickle.dumps(Maker()))
     with pytest.raises(TaskError, match="it would run"):
-        load_graphs(tmp_path, "cora")
+        load_graph(tmp_path, "cora")
     assert not (tmp_path / "made").exists()
 
 
@@ -92,4 +92,4 @@ def test_a_damaged_file_is_a_task_error(tmp_path):
     write_pages(tmp_path, "texas", "texas/raw")
     (tmp_path / "texas/raw/out1_graph_edges.txt").write_text("header\n0\tone\n")
     with pytest.raises(TaskError, match="does not hold the raw files"):
-        load_graphs(tmp_path, "texas")
+        load_graph(tmp_path, "texas")

@@ -13,7 +13,7 @@ def graph(tmp_path, text, names=("007", "NA", "Bo")):
     columns = {"x": 0.5, "y": list("aba")} | ({"name": names} if names else {})
     table = read_table(pd.DataFrame(columns), DataOptions(), ["y"])
     edges, _ = read_edges(tmp_path / "e.txt", table, DataOptions())
-    return join(node_names(table, find_ids(table, edges, table["y"]), edges), edges)[0]
+    return join(node_names(table, find_ids(table, edges, [table["y"]]), edges), edges)[0]
 
 
 @pytest.mark.parametrize(

@@ -14,21 +14,27 @@ from ..run.constructor import build_family
 from ..run.experiment import Experiment, Objective, Recipe
 from .nodes import NodeClassifier
 
-_CLASSES, _PATHS, _FEATURES, _WIDTH = 2, 20, 100, 8
+_CLASSES = 2
+_PATHS = 20  # For each class.
+_FEATURES = 100
+_WIDTH = 8
 
 
 def chains(request: Request, length: int = 200) -> Iterator[Experiment]:
+    """Classify every node of paths of `length` nodes, from 5% of their labels."""
     nodes = torch.arange(_CLASSES * _PATHS * length)
-    labels, heads = nodes // (_PATHS * length), nodes % length == 0
+    labels = nodes // (_PATHS * length)
+    heads = nodes % length == 0
     x = torch.zeros(len(nodes), _FEATURES)
     x[heads, labels[heads]] = 1
     # As a matrix, the graph is used as given: self-loops would halve what each hop passes on.
-    edges, shape = torch.stack((nodes[~heads] - 1, nodes[~heads])), (len(nodes), len(nodes))
+    edges = torch.stack((nodes[~heads] - 1, nodes[~heads]))
+    shape = (len(nodes), len(nodes))
     graph = SILVAGraph(
         torch.sparse_coo_tensor(edges, torch.ones(edges.shape[1]), shape, check_invariants=True)
     )
     width = request.model.get("state_dim", _WIDTH)
-    # With no biases, the sign of a signal decides, however faint it has become.
+    # Without biases, the class depends only on the signal's sign, however faint the signal has become.
     equilibrium, constructor = build_family(
         request,
         in_dim=_FEATURES,

@@ -9,6 +9,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import scipy.sparse
+import torch
+
+from ...operators.graph import SILVAGraph
 from ..catalog import TaskError
 
 _PLANETOID_PARTS = ("x", "tx", "allx", "y", "ty", "ally", "graph")
@@ -28,7 +33,16 @@ _PLANETOID_NAMES = {
 }
 
 
+def graph_of(matrix: scipy.sparse.csr_array) -> SILVAGraph:
+    """As an edge list, which the families normalise; they would use a matrix as given."""
+    entries = matrix.tocoo()
+    ends = torch.from_numpy(np.stack((entries.row, entries.col))).long()
+    return SILVAGraph(ends, matrix.shape[0], torch.from_numpy(entries.data).float())
+
+
 class _ArraysOnly(pickle.Unpickler):
+    """Refuses a pickle that names anything but arrays and lists."""
+
     def find_class(self, module: str, name: str) -> Any:
         if f"{module}.{name}" not in _PLANETOID_NAMES:
             raise pickle.UnpicklingError(f"it would run {module}.{name}")
@@ -39,15 +53,8 @@ def _layout(task: str) -> tuple[str, str, str, list[str]]:
     """The loader, the set's name, its raw folder, and the files that the loader would download."""
     if task in ("cora", "citeseer"):
         name = {"cora": "Cora", "citeseer": "CiteSeer"}[task]
-        return (
-            "Planetoid",
-            name,
-            f"{name}/raw",
-            [f"ind.{task}.{p}" for p in (*_PLANETOID_PARTS, "test.index")],
-        )
-    if task in ("mutag", "proteins"):
-        name, parts = task.upper(), ("A", "graph_indicator", "graph_labels", "node_labels")
-        return "TUDataset", name, f"{name}/raw", [f"{name}_{part}.txt" for part in parts]
+        files = [f"ind.{task}.{part}" for part in (*_PLANETOID_PARTS, "test.index")]
+        return "Planetoid", name, f"{name}/raw", files
     files = ["out1_node_feature_label.txt", "out1_graph_edges.txt"]
     files += [f"{task}_split_0.6_0.2_{split}.npz" for split in range(10)]
     if task == "chameleon":
@@ -55,16 +62,24 @@ def _layout(task: str) -> tuple[str, str, str, list[str]]:
     return "WebKB", task, f"{task}/raw", files
 
 
-def load_graphs(root: Path | None, task: str) -> list[Any]:
-    """The task's graphs. The loader sees only a private copy of the raw files, so it has nothing to
-    fetch, and neither writes nor trusts a `processed` folder."""
-    assert root is not None
-    loader, name, folder, files = _layout(task)
+def check_downloaded(root: Path, loader: str, name: str, folder: str, files: list[str]) -> None:
+    """Say how to download the data set, if one of its `files` is not in `root / folder`."""
     if missing := [file for file in files if not (root / folder / file).is_file()]:
         raise TaskError(
             f"--data must be a PyTorch Geometric root that holds {folder}; {root / folder / missing[0]} is "
             f"missing. To download it, call torch_geometric.datasets.{loader}(root, {name!r})."
         )
+
+
+def load_graph(root: Path | None, task: str) -> Any:
+    """The task's graph, as a `torch_geometric.data.Data`.
+
+    The loader sees only a private copy of the raw files, so it has nothing to fetch, and neither writes
+    nor trusts a `processed` folder.
+    """
+    assert root is not None
+    loader, name, folder, files = _layout(task)
+    check_downloaded(root, loader, name, folder, files)
     with tempfile.TemporaryDirectory() as copy, warnings.catch_warnings(action="ignore"):
         from torch_geometric import datasets
 
@@ -77,9 +92,8 @@ def load_graphs(root: Path | None, task: str) -> list[Any]:
             for path in copies[: len(_PLANETOID_PARTS)] if loader == "Planetoid" else ():
                 with path.open("rb") as stream:
                     _ArraysOnly(stream, encoding="latin1").load()
-            graphs = list(Quiet(copy, name))
-            for graph in graphs:
-                graph.validate()
+            graph = Quiet(copy, name)[0]
+            graph.validate()
         except Exception as error:  # The parsers fail in many ways, and all mean the same.
             raise TaskError(f"{root / folder} does not hold the raw files of {name}: {error}") from error
-    return graphs
+    return graph

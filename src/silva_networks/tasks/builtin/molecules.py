@@ -2,110 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from ...operators.graph import SILVAGraph
-from ...operators.pooling import pool
 from ..catalog import Request, TaskError
-from ..run.baselines import fit_instead
-from ..run.constructor import build_family
-from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
-from .graph_data import load_graphs
+from ..run.experiment import Experiment, Metrics, Objective
+from .graph_data import check_downloaded
+from .tu_format import read_tu
+from .whole_graphs import GraphNetwork, GraphSet, default_recipe, equilibrium_layers, gin_baseline
 
-_FOLDS, _WIDTH, _LAYERS = 10, 32, 2
-_TRAINING = {"mutag": (50, 32), "proteins": (20, 64)}  # Epochs, and graphs in a batch.
-
-
-def _norm() -> nn.Module:
-    return nn.BatchNorm1d(_WIDTH, momentum=0.4)  # An epoch is a few steps, so the statistics must keep up.
+_FOLDS = 10
 
 
-class _GraphClassifier(nn.Module):
-    """Node features, graph `layers` with skip connections, a sum over each graph, and a small head."""
-
-    def __init__(self, features: int, layers: list[nn.Module], classes: int) -> None:
-        super().__init__()
-        self.encoder, self.layers = nn.Linear(features, _WIDTH), nn.ModuleList(layers)
-        self.norms = nn.ModuleList(_norm() for _ in layers)
-        self.head = nn.Sequential(
-            _norm(),
-            nn.Linear(_WIDTH, _WIDTH),
-            nn.ReLU(),
-            nn.Dropout(0.3),
-            nn.Linear(_WIDTH, classes),
-        )
-
-    def forward(self, x: Tensor, graph: SILVAGraph, batch: Tensor) -> Tensor:
-        hidden = self.encoder(x)
-        for layer, norm in zip(self.layers, self.norms, strict=True):
-            hidden = hidden + norm(layer(hidden, graph)).relu()
-        return self.head(pool(hidden, batch, "sum"))
-
-
-class _GinLayer(nn.Module):
-    """An MLP of the sum over a node and its neighbours: GIN-0 of Xu et al. (2019)."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.mlp = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), _norm(), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH))
-
-    def forward(self, x: Tensor, graph: SILVAGraph) -> Tensor:
-        return self.mlp(graph.affine(x, x))
-
-
-def _collate(graphs: list[Any]) -> tuple[Tensor, SILVAGraph, Tensor, Tensor]:
-    from torch_geometric.data import Batch
-
-    batch = Batch.from_data_list(graphs)
-    graph = SILVAGraph(batch.edge_index, batch.num_nodes)
-    degrees = graph(torch.ones(batch.num_nodes, 1))  # A normalised graph hides them.
-    return torch.cat((batch.x, degrees.log1p()), 1), graph, batch.batch, batch.y
-
-
-def _batches(graphs: list[Any], size: int) -> Batches:
-    def chosen(rows: Tensor) -> tuple[Any, ...]:
-        return _collate([graphs[row] for row in rows.tolist()])
-
-    return Batches(torch.arange(len(graphs)), size=size, shuffle=True, transform=chosen)
-
-
-def _baseline(experiment: Experiment, features: int, classes: int, _model: nn.Module) -> Metrics:
-    gin = _GraphClassifier(features, [_GinLayer() for _ in range(_LAYERS)], classes)
-    metrics = fit_instead(experiment, gin)
-    return {f"gin_{name}": value for name, value in metrics.items() if name.endswith("accuracy")}
+def _load(root: Path, name: str) -> tuple[GraphSet, int, Tensor]:
+    """The graphs, how many features their nodes have, and their classes."""
+    files = [f"{name}_{part}.txt" for part in ("A", "graph_indicator", "graph_labels", "node_labels")]
+    check_downloaded(root, "TUDataset", name, f"{name}/raw", files)
+    data = read_tu(root / name / "raw")
+    node_labels = torch.from_numpy(data.parts["node_labels"][:, 0]).long()
+    x = F.one_hot(node_labels - node_labels.min()).float()
+    _, labels = torch.from_numpy(data.parts["graph_labels"][:, 0]).unique(return_inverse=True)
+    return GraphSet(data.graph_of_node, data.adjacency, x), x.shape[1], labels
 
 
 def classify(request: Request) -> Iterator[Experiment]:
-    graphs, (epochs, batch_size) = load_graphs(request.data, request.task), _TRAINING[request.task]
-    if len(graphs) < _FOLDS:
-        raise TaskError(f"{_FOLDS} folds need at least {_FOLDS} graphs; {request.data} holds {len(graphs)}.")
-    labels = torch.cat([graph.y for graph in graphs])
-    features, classes = graphs[0].num_node_features + 1, int(labels.max()) + 1
+    """One experiment for each fold."""
+    assert request.data is not None
+    graphs, features, labels = _load(request.data, request.task.upper())
+    if len(labels) < _FOLDS:
+        raise TaskError(f"{_FOLDS} folds need at least {_FOLDS} graphs; {request.data} holds {len(labels)}.")
+    network = partial(GraphNetwork, features, outputs=int(labels.max()) + 1)
     # Shuffled, sorted by class and dealt out in turn, so that every fold has the same class shares.
-    shuffled = torch.randperm(len(graphs), generator=torch.Generator().manual_seed(0))
-    order = shuffled[labels[shuffled].argsort(stable=True)].tolist()
-    folds = [[graphs[index] for index in order[fold::_FOLDS]] for fold in range(_FOLDS)]
+    shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    order = shuffled[labels[shuffled].argsort(stable=True)]
+    folds = [order[fold::_FOLDS] for fold in range(_FOLDS)]
     for fold in range(_FOLDS):
         test, validation, *rest = folds[fold:] + folds[:fold]
-        train = [graph for part in rest for graph in part]
-        built = [
-            build_family(request, in_dim=_WIDTH, state_dim=_WIDTH, out_dim=_WIDTH) for _ in range(_LAYERS)
-        ]
+        train = torch.cat(rest)
+        layers, constructor = equilibrium_layers(request)
         experiment = Experiment(
-            _GraphClassifier(features, [layer for layer, _ in built], classes),
-            built[0][1],
+            network(layers),
+            constructor,
             Objective(),
-            Recipe(epochs, learning_rate=0.01, weight_decay=0.01),
-            _batches(train, batch_size),
-            [_collate(validation)],
-            [_collate(test)],
+            default_recipe(len(train)),
+            graphs.training_batches(train, labels[train]),
+            graphs.evaluation_batches(validation, labels[validation]),
+            graphs.evaluation_batches(test, labels[test]),
             {
-                "source": request.data and request.data.absolute(),
+                "source": request.data.absolute(),
                 "split": {
                     "train": len(train),
                     "validation": len(validation),
@@ -115,5 +64,9 @@ def classify(request: Request) -> Iterator[Experiment]:
                 "preprocessing": {"features": "one-hot node labels and log(1 + degree)"},
             },
         )
-        experiment.extra_metrics = partial(_baseline, experiment, features, classes)
+        experiment.extra_metrics = partial(_baseline, experiment, network)
         yield experiment
+
+
+def _baseline(experiment: Experiment, network: Callable[..., nn.Module], _model: nn.Module) -> Metrics:
+    return gin_baseline(experiment, network)

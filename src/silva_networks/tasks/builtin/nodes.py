@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +16,12 @@ from ..catalog import Request
 from ..run.baselines import majority
 from ..run.constructor import build_family
 from ..run.experiment import Experiment, Metrics, Objective, Recipe
-from .graph_data import load_graphs
+from .graph_data import load_graph
 
 
 @dataclass(frozen=True)
 class _Setting:
-    """Chosen on validation nodes.
+    """One task's hyperparameters, chosen on validation nodes.
 
     Attributes:
         gamma: For EIGNN and MGNNI.
@@ -38,8 +38,9 @@ class _Setting:
     neighbours: float = 0.0
 
 
-def _adam(epochs: int, rate: float, decay: float, patience: int | None = None) -> Recipe:
-    return Recipe(epochs, rate, decay, "constant" if patience else "one_cycle", patience, coupled_decay=True)
+def _adam(epochs: int, learning_rate: float, weight_decay: float, patience: int | None = None) -> Recipe:
+    schedule: Any = "constant" if patience else "one_cycle"
+    return Recipe(epochs, learning_rate, weight_decay, schedule, patience, coupled_decay=True)
 
 
 _SETTINGS = {
@@ -54,12 +55,32 @@ _WEB_PAGES = ("texas", "wisconsin", "cornell")
 _WIDTH = 32
 
 
+class SparseRows(NamedTuple):
+    """A matrix in CSR form. `embedding_bag` multiplies it, and lets dropout act on the nonzeros alone."""
+
+    columns: Tensor
+    starts: Tensor
+    values: Tensor
+
+    @staticmethod
+    def of(dense: Tensor) -> SparseRows:
+        """From a dense matrix."""
+        rows, columns = dense.nonzero().T.contiguous()
+        return SparseRows(columns, torch.searchsorted(rows, torch.arange(len(dense))), dense[rows, columns])
+
+    def times(self, weight: Tensor, dropout: nn.Module) -> Tensor:
+        """dropout(self) @ weight."""
+        values = dropout(self.values)
+        return F.embedding_bag(self.columns, weight, self.starts, mode="sum", per_sample_weights=values)
+
+
 class NodeClassifier(nn.Module):
     """The class scores of the chosen `nodes`."""
 
     def __init__(self, encoder: nn.Module, equilibrium: nn.Module) -> None:
         super().__init__()
-        self.encoder, self.equilibrium = encoder, equilibrium
+        self.encoder = encoder
+        self.equilibrium = equilibrium
 
     def forward(self, features: Any, graph: SILVAGraph, nodes: Tensor | slice) -> Tensor:
         return self.equilibrium(self.encoder(features), graph)[nodes]
@@ -71,39 +92,37 @@ class _WordEncoder(nn.Module):
     def __init__(self, words: int, setting: _Setting) -> None:
         super().__init__()
         self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(words, _WIDTH)))
-        self.dropout, self.hops = nn.Dropout(setting.dropout), setting.hops
+        self.dropout = nn.Dropout(setting.dropout)
+        self.hops = setting.hops
 
-    def forward(self, features: tuple[Tensor, Tensor, Tensor, SILVAGraph]) -> Tensor:
-        words, starts, counts, graph = features
-        hidden = F.embedding_bag(
-            words, self.weight, starts, mode="sum", per_sample_weights=self.dropout(counts)
-        )
+    def forward(self, features: tuple[SparseRows, SILVAGraph]) -> Tensor:
+        words, graph = features
+        hidden = words.times(self.weight, self.dropout)
         for _ in range(self.hops):
             hidden = graph(hidden)
         return self.dropout(hidden.relu())
 
 
-def consistent_loss(draw: Callable[[], Tensor], nodes: Tensor, labels: Tensor, weight: float) -> Tensor:
-    """Cross-entropy at `nodes`, plus the disagreement of two dropout draws of all nodes' class scores with
-    their sharpened mean (Feng et al., 2020)."""
-    draws = torch.stack([draw().T for _ in range(2)]).log_softmax(1)
-    target = F.normalize(draws.detach().exp().mean(0) ** 2, p=1, dim=0)
-    disagreement = (draws.exp() - target).square().sum(1).mean()
-    return F.nll_loss(draws.mean(0).T[nodes], labels) + weight * disagreement
+class _ConsistencyObjective(Objective):
+    """Cross-entropy, plus a penalty on two dropout passes that disagree at any node (Feng et al., 2020)."""
 
-
-class _Consistent(Objective):
     def __init__(self, consistency: float) -> None:
         self.consistency = consistency
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         features, graph, nodes, labels = batch
-        return consistent_loss(lambda: model(features, graph, slice(None)), nodes, labels, self.consistency)
+        passes = torch.stack([model(features, graph, slice(None)).T for _ in range(2)]).log_softmax(1)
+        sharpened_mean = F.normalize(passes.detach().exp().mean(0) ** 2, p=1, dim=0)
+        disagreement = (passes.exp() - sharpened_mean).square().sum(1).mean()
+        return F.nll_loss(passes.mean(0).T[nodes], labels) + self.consistency * disagreement
 
 
 class _LeastSquares(Objective):
-    """Regression on one-hot labels, less a share of each class's frequency: with so few labels,
-    shrinkage otherwise favours the common classes."""
+    """Regression on one-hot labels.
+
+    With few labels, weight decay favours the common classes, so each class's target is lowered by a share
+    of its frequency.
+    """
 
     def __init__(self, frequencies: Tensor) -> None:
         self.offsets = 0.2 * frequencies
@@ -120,12 +139,17 @@ class _LeastSquares(Objective):
 
 
 def _page_features(x: Tensor, edges: Tensor, known: Tensor, labels: Tensor, neighbours: float) -> Tensor:
-    """A page's words, weighted by how well they separate the `known` pages' one-hot `labels`; then the
-    mean of its neighbours' words, and of those that it links to."""
-    sizes, mean, share = labels.sum(0)[:, None], x[known].mean(0), x.mean(0)
-    class_means = (labels.T @ x[known] + mean) / (sizes + 1)
-    between = (sizes * (class_means - mean) ** 2).sum(0) / len(known)
-    words = F.normalize(x * (between / (share * (1 - share) + 0.01) + 0.01) ** 0.3)
+    """A page's words, its neighbours' mean words, and the mean words of the pages that it links to.
+
+    Each word is weighted by how well it separates the one-hot `labels` of the `known` pages.
+    """
+    class_sizes = labels.sum(0)[:, None]
+    mean = x[known].mean(0)
+    class_means = (labels.T @ x[known] + mean) / (class_sizes + 1)
+    between_classes = (class_sizes * (class_means - mean) ** 2).sum(0) / len(known)
+    frequency = x.mean(0)
+    variance = frequency * (1 - frequency) + 0.01
+    words = F.normalize(x * (between_classes / variance + 0.01) ** 0.3)
     words = F.normalize(words - words.mean(0))
     edges = edges[:, edges[0] != edges[1]]
     graphs = (SILVAGraph(links, len(x)) for links in (_both_ways(edges), edges.flip(0)))
@@ -136,15 +160,18 @@ def _both_ways(edges: Tensor) -> Tensor:
     return torch.cat((edges, edges.flip(0)), 1).unique(dim=1)
 
 
-def _word_features(x: Tensor, graph: SILVAGraph) -> tuple[Tensor, Tensor, Tensor, SILVAGraph]:
-    rows, words = x.nonzero().T.contiguous()
-    return words, torch.searchsorted(rows, torch.arange(len(x))), F.normalize(x, p=1)[rows, words], graph
+def _word_features(task: str, x: Tensor, edges: Tensor, graph: SILVAGraph) -> tuple[SparseRows, SILVAGraph]:
+    """Each node's word frequencies, and the graph that `_WordEncoder` smooths them over."""
+    words = SparseRows.of(F.normalize(x, p=1))
+    if task == "chameleon":  # An article's class shows in the articles that it links to.
+        return words, SILVAGraph(edges.flip(0), len(x)).normalized("row", self_loops=False)
+    return words, graph.normalized()
 
 
 def _equilibrium(request: Request, setting: _Setting, inputs: int, classes: int) -> tuple[nn.Module, Any]:
     options: dict[str, Any] = {"in_dim": inputs, "state_dim": _WIDTH, "out_dim": classes}
     if request.family == "mignn":
-        options["margin"] = 0.9  # A small one makes its solves slow.
+        options["margin"] = 0.9  # A small margin makes its solves slow.
     elif request.family != "ignn":
         options["gamma"] = setting.gamma
         if "state_dim" not in request.model:  # Propagation is linear, so it can act on the class scores.
@@ -157,32 +184,36 @@ def _baselines(x: Tensor, labels: Tensor, parts: dict[str, Tensor], _model: nn.M
     from scipy.sparse import csr_matrix
     from sklearn.linear_model import LogisticRegression
 
-    train, test = parts["train"], parts["test"]
+    train = parts["train"]
+    test = parts["test"]
     linear = LogisticRegression(max_iter=1000).fit(csr_matrix(x[train].numpy()), labels[train].numpy())
     accuracy = linear.score(x[test].numpy(), labels[test].numpy())
     return {"linear_test_accuracy": float(accuracy), **majority(labels[train], labels[test])}
 
 
 def classify(request: Request) -> Iterator[Experiment]:
-    setting, (data,) = _SETTINGS[request.task], load_graphs(request.data, request.task)
-    x, edges, labels = data.x, data.edge_index, data.y
-    classes, graph = int(labels.max()) + 1, SILVAGraph(_both_ways(edges), len(x))
-    if request.task == "chameleon":  # An article's class shows in those that it links to.
-        features: Any = _word_features(x, SILVAGraph(edges.flip(0), len(x)).normalized("row", False))
-    elif request.task not in _WEB_PAGES:
-        features = _word_features(x, graph.normalized())
+    """One experiment for each of the data set's public splits."""
+    setting = _SETTINGS[request.task]
+    data = load_graph(request.data, request.task)
+    x = data.x
+    labels = data.y
+    classes = int(labels.max()) + 1
+    graph = SILVAGraph(_both_ways(data.edge_index), len(x))
+    web_pages = request.task in _WEB_PAGES
+    features: Any = None if web_pages else _word_features(request.task, x, data.edge_index, graph)
     masks = [mask.view(len(x), -1).T for mask in (data.train_mask, data.val_mask, data.test_mask)]
     for split in zip(*masks, strict=True):
         parts = dict(zip(("train", "validation", "test"), (m.nonzero()[:, 0] for m in split), strict=True))
-        if request.task in _WEB_PAGES:
+        if web_pages:
             known = F.one_hot(labels[parts["train"]], classes).float()
-            features = _page_features(x, edges, parts["train"], known, setting.neighbours)
+            features = _page_features(x, data.edge_index, parts["train"], known, setting.neighbours)
             encoder: nn.Module = nn.Identity()
             objective: Objective = _LeastSquares(known.mean(0))
             inputs = features.shape[1]
         else:
-            encoder, inputs = _WordEncoder(x.shape[1], setting), _WIDTH
-            objective = _Consistent(setting.consistency) if setting.consistency else Objective()
+            encoder = _WordEncoder(x.shape[1], setting)
+            objective = _ConsistencyObjective(setting.consistency) if setting.consistency else Objective()
+            inputs = _WIDTH
         equilibrium, constructor = _equilibrium(request, setting, inputs, classes)
         train, validation, test = ([(features, graph, nodes, labels[nodes])] for nodes in parts.values())
         yield Experiment(
@@ -199,6 +230,5 @@ def classify(request: Request) -> Iterator[Experiment]:
                 "preprocessing": {k: v for k, v in asdict(setting).items() if k != "recipe"},
             },
             partial(_baselines, x, labels, parts),
-            # Accuracy on some sixty web pages is too noisy to choose by.
-            select_by="loss" if request.task in _WEB_PAGES else "metric",
+            select_by="loss" if web_pages else "metric",  # Accuracy on some sixty pages is too noisy.
         )

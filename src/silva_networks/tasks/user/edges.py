@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import scipy.sparse
-import torch
 
 from ...operators.graph import SILVAGraph
+from ..builtin.graph_data import graph_of
 from ..catalog import TaskError
 from .cells import Column, Table, fold, listed
 from .kinds import as_quantities
@@ -21,10 +21,8 @@ from .options import DataOptions
 from .reading import read_table
 from .values import Reader, spelling
 
-_SOURCES, _TARGETS = (
-    ("source", "src", "from", "fromnodeid"),
-    ("target", "dst", "to", "destination", "tonodeid"),
-)
+_SOURCES = ("source", "src", "src_id", "from", "fromnodeid")
+_TARGETS = ("target", "dst", "dst_id", "to", "destination", "tonodeid")
 _WEIGHTS = ("weight", "weights", "edge_weight", "w")
 _NOT_A_WEIGHT = re.compile(r"time|date|year|type|kind|label|(^|[\W_])id$")
 
@@ -50,10 +48,19 @@ class EdgeList:
             matrix.data[:] = 1
         return matrix if directed else matrix.maximum(matrix.T)
 
+    def mean_weight(self, directed: bool) -> float:
+        """Models divide the weights by this, so that their unit does not matter."""
+        return 1.0 if self.weights is None else float(self.matrix(directed).data.mean())
+
     def graph(self, directed: bool, weight_scale: float) -> SILVAGraph:
-        matrix = self.matrix(directed).tocoo()
-        ends = torch.from_numpy(np.stack((matrix.row, matrix.col))).long()
-        return SILVAGraph(ends, len(self.names), torch.from_numpy(matrix.data / weight_scale).float())
+        """The graph, with its weights divided by `weight_scale`."""
+        return graph_of(self.matrix(directed) / weight_scale)
+
+    def check_weighted(self, expected: bool) -> None:
+        """New edges must have weights exactly if those in training had."""
+        if (self.weights is not None) != expected:
+            had = "weights" if expected else "no weights"
+            raise TaskError(f"The run was trained on edges with {had}, and these must have {had} too.")
 
 
 def read_edges(source: Path | pd.DataFrame, nodes: Table, options: DataOptions) -> tuple[EdgeList, list[str]]:
@@ -120,10 +127,10 @@ def _weights(reader: Reader, others: list[Column]) -> tuple[Column | None, np.nd
     return column, weights
 
 
-def find_ids(table: Table, edges: EdgeList, target: Column) -> Column | None:
-    """The column that names the most of the edges' nodes. None if the edges count rows instead."""
+def find_ids(table: Table, edges: EdgeList, others: Sequence[Column]) -> Column | None:
+    """The column, not among `others`, that names the most of the edges' nodes. None if they count rows."""
     wanted = set(map(_loosely, edges.names))
-    unique = [column for column in _unique(table) if column is not target]
+    unique = [column for column in _unique(table) if all(column is not other for other in others)]
     found = [(len(wanted.intersection(map(_loosely, _names(column)))), column) for column in unique]
     count, column = max(found, key=lambda pair: (pair[0], bool(pair[1].name)), default=(0, None))
     return column if 2 * count > min(len(wanted), len(table)) else None

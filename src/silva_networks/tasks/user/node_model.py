@@ -1,100 +1,150 @@
-"""The model for a user's graph, its loss, and the baseline that uses only the edges."""
+"""The model for a user's graph, and the graph convolutional network that it is compared with."""
 
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...families.registry import find_family
 from ...operators.graph import SILVAGraph
-from ..builtin.nodes import consistent_loss
-from .examples import Examples
+from ..builtin.nodes import SparseRows
 from .features import Inputs
-from .scoring import TargetObjective, usual_value
 from .target import Target
+from .votes import label_votes, marked_targets
+
+Nodes = Tensor | slice
+
+# The prior weights of the joint, own and far heads, the neighbours' vote and label propagation.
+PRIOR_MIXTURE = (0.3, 0.2, 0.3, 0.2, 0.2)
 
 _HOPS = 2  # Before the equilibrium, as part of its injection.
-_MOST_SHOWN = 0.7
+_TARGET_GAIN = 4  # One known target must be heard beside many features.
+_SPARSE_DENSITY = 0.2
+
+
+class NodeInputs(NamedTuple):
+    """All that a model is given about a graph.
+
+    Attributes:
+        sparse: The nodes' numbers, if most are zero. `numbers` then has no columns.
+        known: The nodes whose targets the model may see.
+        answers: Their targets.
+        votes: From `label_votes`.
+    """
+
+    sparse: SparseRows | None
+    numbers: Tensor
+    codes: Tensor
+    graph: SILVAGraph
+    known: Tensor
+    answers: Tensor
+    votes: Tensor
+
+    @staticmethod
+    def of(
+        numbers: Tensor, codes: Tensor, graph: SILVAGraph, known: Tensor, answers: Tensor, target: Target
+    ) -> NodeInputs:
+        """From `encode`'s numbers and codes."""
+        votes = label_votes(graph, known, answers, target.width)
+        if numbers.count_nonzero() < _SPARSE_DENSITY * numbers.numel():
+            return NodeInputs(
+                SparseRows.of(numbers), numbers[:, :0].clone(), codes, graph, known, answers, votes
+            )
+        return NodeInputs(None, numbers, codes, graph, known, answers, votes)
 
 
 def bare_parts(family: str) -> dict[str, Any]:
-    """`NodeModel` has its own layers at both ends, and more linear layers in a row would only train worse."""
+    """Identities for a family's own input and output layers, since `NodeModel` brings both."""
     arguments = inspect.signature(find_family(family).load()).parameters
     return {name: nn.Identity() for name in ("source", "input_projection", "readout") if name in arguments}
 
 
-def _marked(answers: Tensor, width: int) -> Tensor:
-    """Classes as indicators, or numbers as they are; and then a 1, which tells them from no answer."""
-    rows = answers[:, None] if answers.is_floating_point() else F.one_hot(answers, width).float()
-    return F.pad(rows, (0, 1), value=1.0)
+class _NodeNetwork(nn.Module):
+    """The first layer of both models: linear in a node's degree and features."""
 
-
-class NodeModel(nn.Module):
-    """The outputs of the chosen `nodes`, given the `answers` of the nodes `known`.
-
-    A node's own features, its neighbours' mean and the equilibrium have separate weights, so that it can
-    learn whether linked nodes are alike, opposite or unrelated.
-    """
-
-    def __init__(self, inputs: Inputs, target: Target, equilibrium: Any, column_dropout: float = 0.0) -> None:
+    def __init__(self, inputs: Inputs, target: Target, width: int, input_dropout: float) -> None:
         super().__init__()
-        width = equilibrium.state_dim
-        self.inputs, self.equilibrium = inputs, equilibrium
-        self.encoder = nn.Linear(inputs.width + 1, 2 * width)
-        self.answers = nn.Linear(target.width + 1, width, bias=False)
-        self.readout = nn.Linear(3 * width, target.width)
-        self.column_dropout = nn.Dropout(column_dropout)
+        self.inputs = inputs
+        self.encoder = nn.Linear(1 + inputs.width, width)
+        self.input_dropout = nn.Dropout(input_dropout)
         self.dropout = nn.Dropout(0.5 if target.classes else 0.1)
 
-    def forward(
-        self, numbers: Tensor, codes: Tensor, graph: SILVAGraph, known: Tensor, answers: Tensor, nodes: Any
-    ) -> Tensor:
-        by_degree, weight = self.encoder.weight[:, 0], self.encoder.weight[:, 1:]
-        weight = weight * self.column_dropout(torch.ones_like(weight[0]))  # Far cheaper than on the inputs.
-        hidden = F.linear(self.inputs(numbers, codes), weight, self.encoder.bias)
-        own, message = hidden.addr(graph.in_degree().log1p() / 4, by_degree).chunk(2, 1)
-        message = message.index_add(0, known, self.answers(_marked(answers, self.readout.out_features)))
+    def encode(self, data: NodeInputs) -> Tensor:
+        dense = self.input_dropout(self.inputs(data.numbers, data.codes))
+        weight = self.encoder.weight
+        first_dense = weight.shape[1] - dense.shape[1]
+        hidden = F.linear(dense, weight[:, first_dense:], self.encoder.bias)
+        if data.sparse is not None:
+            hidden = hidden + data.sparse.times(weight[:, 1:first_dense].T.contiguous(), self.input_dropout)
+        return hidden.addr(data.graph.in_degree().log1p() / 4, weight[:, 0])
+
+
+class NodeModel(_NodeNetwork):
+    """A weighted sum of three trained heads and two votes of the known targets.
+
+    The `own` head reads a node's features, and the `far` head the equilibrium. The joint head reads both and
+    the neighbours' mean, so it can learn that linked nodes differ. With few targets the most flexible head
+    fits the training nodes best whatever the graph is like, so `mixture` is not trained with the rest:
+    `NodeObjective` fits it on the validation nodes.
+    """
+
+    mixture: Tensor
+
+    def __init__(self, inputs: Inputs, target: Target, equilibrium: Any, input_dropout: float = 0.0) -> None:
+        width = equilibrium.state_dim
+        super().__init__(inputs, target, 2 * width, input_dropout)
+        self.equilibrium = equilibrium
+        self.answers = nn.Linear(target.width + 1, width, bias=False)
+        self.readout = nn.Linear(3 * width, target.width)
+        self.own_readout = nn.Linear(width, target.width)
+        self.far_readout = nn.Linear(width, target.width)
+        self.mixture = nn.Buffer(torch.tensor(PRIOR_MIXTURE))
+
+    def forward(self, data: NodeInputs, nodes: Nodes = slice(None)) -> Tensor:
+        """The class scores or standardised values of `nodes`, shaped (nodes, outputs)."""
+        return torch.tensordot(self.mixture, self.components(data, nodes), 1)
+
+    def components(self, data: NodeInputs, nodes: Nodes) -> Tensor:
+        """What `mixture` weighs, shaped (5, nodes, outputs)."""
+        return torch.cat((self.heads(data, nodes), data.votes[:, nodes]))
+
+    def heads(self, data: NodeInputs, nodes: Nodes) -> Tensor:
+        """The joint, own and far heads' outputs, shaped (3, nodes, outputs)."""
+        graph = data.graph
+        own, message = self.encode(data).chunk(2, 1)
+        answers = self.answers(marked_targets(data.answers, self.readout.out_features))
+        message = message.index_add(0, data.known, answers, alpha=_TARGET_GAIN)
         near = graph.normalized("row", self_loops=False)(message)
         for _ in range(_HOPS):
             message = graph.normalized()(message)
         far = self.equilibrium(message, graph)
-        return self.readout(self.dropout(torch.cat((own[nodes], near[nodes], far[nodes]), 1).relu()))
+        hidden = self.dropout(torch.cat((own[nodes], near[nodes], far[nodes]), 1).relu())
+        own, _, far = hidden.chunk(3, 1)
+        return torch.stack((self.readout(hidden), self.own_readout(own), self.far_readout(far)))
 
 
-class HiddenAnswers(TargetObjective):
-    """Each step shows the model some of the training nodes' targets, and asks for the others.
-
-    Args:
-        consistency: The weight of the loss that makes two dropout draws agree on the classes of all nodes.
-    """
-
-    def __init__(self, target: Target, consistency: float) -> None:
-        super().__init__(target)
-        if target.classes:
-            self.consistency = consistency
-
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        *inputs, nodes, answers, _, _ = batch
-        order = torch.randperm(len(nodes), device=nodes.device)
-        count = int(len(nodes) * _MOST_SHOWN * torch.rand(()).sqrt())
-        shown, asked = order[:count], order[count:]
-        inputs += nodes[shown], answers[shown]
-        if not getattr(self, "consistency", 0):
-            return super().loss(model, (*inputs, nodes[asked], answers[asked]))
-        return consistent_loss(
-            lambda: model(*inputs, slice(None)), nodes[asked], answers[asked], self.consistency
-        )
+def upgrade_weights(model: NodeModel, weights: dict[str, Tensor], *_: Any) -> None:
+    """A `load_state_dict` pre-hook. Version 1 had only the joint head, and no gain on known targets."""
+    if "mixture" not in weights:
+        weights["answers.weight"] = weights["answers.weight"] / _TARGET_GAIN
+        weights["mixture"] = torch.eye(len(PRIOR_MIXTURE))[0]
+        weights |= {name: value for name, value in model.state_dict().items() if "_readout." in name}
 
 
-def neighbours(examples: Examples, graph: SILVAGraph) -> np.ndarray:
-    """For each test node, the vote or the mean of its neighbours in the training set."""
-    target, (train, _, test) = examples.target, examples.split
-    known = torch.zeros(graph.num_nodes, target.width + 1)
-    known[train] = _marked(target.tensor(examples.values[train]), target.width)
-    sums, weights = graph(known)[test].split(target.width, 1)
-    return np.where(weights[:, 0].numpy() > 0, target.values(sums / weights), usual_value(examples))
+class GCN(_NodeNetwork):
+    """Two graph convolutions (Kipf and Welling, 2017). Without features, each node has a learnt vector."""
+
+    def __init__(self, inputs: Inputs, target: Target, width: int, data: NodeInputs) -> None:
+        super().__init__(inputs, target, width, input_dropout=0.0 if data.sparse is None else 0.5)
+        self.vectors = None if inputs.width else nn.Parameter(0.1 * torch.randn(data.graph.num_nodes, width))
+        self.readout = nn.Linear(width, target.width)
+
+    def forward(self, data: NodeInputs, nodes: Nodes) -> Tensor:
+        """The class scores or standardised values of `nodes`, shaped (nodes, outputs)."""
+        propagate = data.graph.normalized()
+        hidden = propagate(self.encode(data) if self.vectors is None else self.vectors)
+        return propagate(self.readout(self.dropout(hidden.relu())))[nodes]
