@@ -12,7 +12,8 @@ from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
-MISSING = {aten._linalg_eigh, aten.linalg_eig, aten._linalg_svd, aten.linalg_qr, aten._cdist_backward}
+# PyTorch 2.13 registers no MPS kernel for these.
+MISSING = {aten._linalg_eigh, aten._linalg_svd, aten.linalg_eig, aten.linalg_lstsq, aten.linalg_matrix_exp}
 TAKE_CPU_TENSORS = {aten._to_copy, aten.copy_, aten.index, aten.index_put_, aten._index_put_impl_}
 # PyTorch builds these by resizing an empty tensor, which a wrapper cannot follow.
 FACTORIES = (aten.arange, aten.eye, aten.linspace, aten.fft_fftfreq, aten.fft_rfftfreq, aten.randperm)
