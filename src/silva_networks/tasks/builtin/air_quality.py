@@ -15,7 +15,8 @@ from ..catalog import Request, TaskError
 from ..reports.pictures import Parity
 from ..run.constructor import build_family
 from ..run.evaluation import evaluate
-from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
+from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe, describe_data
+from ..run.training import prefixed
 from .beijing import Observations, read_beijing
 
 _WIDTH = 32
@@ -158,7 +159,7 @@ def air_quality(request: Request) -> Iterator[Experiment]:
     def baseline(_model: nn.Module) -> Metrics:
         candidates = [InverseDistance(data.positions, power) for power in _POWERS]
         best = min(candidates, key=lambda model: evaluate(model, objective, validation_set)["rmse"])
-        scores = {f"inverse_distance_test_{k}": v for k, v in evaluate(best, objective, test_set).items()}
+        scores = prefixed("inverse_distance_test_", evaluate(best, objective, test_set))
         return {**scores, "inverse_distance_power": best.power}
 
     def pictures(model: nn.Module) -> list[Parity]:
@@ -183,20 +184,14 @@ def air_quality(request: Request) -> Iterator[Experiment]:
         batches(*train[:3], size=64, shuffle=True),
         validation_set,
         test_set,
-        {
-            "source": request.data.absolute(),
-            "split": {
-                "train": len(train[0]),
-                "validation": len(validation[0]),
-                "test": len(test[0]),
-                "rule": "hours in order of time; in each a random quarter of the stations is hidden",
-            },
-            "preprocessing": {
-                "stations": data.stations,
-                "target": "4 (PM2.5 - level) / (level + 50); level is the mean of the visible stations",
-                "missing_weather": 0,
-            },
-        },
+        describe_data(
+            request.data,
+            [len(part[0]) for part in (train, validation, test)],
+            "hours in order of time; in each a random quarter of the stations is hidden",
+            stations=data.stations,
+            target="4 (PM2.5 - level) / (level + 50); level is the mean of the visible stations",
+            missing_weather=0,
+        ),
         baseline,
         pictures=pictures,
     )

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..catalog import Request, TaskError
 from ..reports.pictures import Fields
 from ..run.evaluation import evaluate
-from ..run.experiment import Batches, Experiment, Metrics
+from ..run.experiment import Batches, Experiment, Metrics, describe_data
 from .field_recipe import FieldObjective, build_field_model, field_recipe
 
 
@@ -109,16 +109,13 @@ def darcy(request: Request) -> Iterator[Experiment]:
         Batches(x[:cut], y[:cut], size=16, shuffle=True, transform=random_symmetry),
         Batches(x[cut:], y[cut:], size=50),
         Batches(*test, size=50),
-        {
-            "source": request.data.absolute(),
-            "split": {
-                "train": cut,
-                "validation": len(x) - cut,
-                "test": len(test[0]),
-                "rule": "the last tenth of the training file validates",
-            },
-            "preprocessing": {"materials": [-1, 1], "training_symmetries": 8},
-        },
+        describe_data(
+            request.data,
+            (cut, len(x) - cut, len(test[0])),
+            "the last tenth of the training file validates",
+            materials=[-1, 1],
+            training_symmetries=8,
+        ),
         extra_metrics,
         pictures=pictures,
     )

@@ -16,7 +16,7 @@ from ...solvers.config import SolverConfig
 from ..catalog import Request
 from ..reports.pictures import Images
 from ..run.constructor import build_family
-from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
+from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe, describe_data
 
 # Only colour files that are inside scikit-image's wheel; it downloads others on demand.
 PHOTOGRAPHS = {
@@ -192,11 +192,14 @@ def deblur(request: Request) -> Iterator[Experiment]:
         _training_batches(),
         _held_out("validation", _SIDE // 2),
         test,
-        {
-            "source": "scikit-image's bundled photographs",
-            "split": PHOTOGRAPHS,
-            "preprocessing": {"blur_sigma": _SIGMA, "exposures": EXPOSURES, "test_side": _SIDE},
-        },
+        describe_data(
+            "scikit-image's bundled photographs",
+            PHOTOGRAPHS.values(),
+            "by photograph",
+            blur_sigma=_SIGMA,
+            exposures=EXPOSURES,
+            test_side=_SIDE,
+        ),
         lambda _: _baselines(test),
         pictures=_pictures,
     )

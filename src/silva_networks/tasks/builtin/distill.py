@@ -17,7 +17,7 @@ from ...solvers.losses import jacobian_regularization
 from ..catalog import Request, TaskError
 from ..reports.pictures import Images
 from ..run.constructor import build_family
-from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
+from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe, describe_data
 from .images import read_digits
 
 _CLASSES = 10
@@ -171,12 +171,14 @@ def distill(
         Batches(*train, size=64, shuffle=True),
         Batches(*validation, size=250),
         Batches(*test, size=250),
-        {
-            "source": "a diffusion teacher trained on sklearn.datasets.load_digits",
-            "teacher": {"updates": teacher_updates, "timesteps": _TIMESTEPS},
-            "split": {"train": pairs, "validation": held_out, "test": held_out, "rule": "independent noise"},
-            "preprocessing": {"shape": [1, _SIDE, _SIDE], "range": [-1, 1]},
-        },
+        describe_data(
+            "a diffusion teacher trained on sklearn.datasets.load_digits",
+            (pairs, held_out, held_out),
+            "independent noise",
+            shape=[1, _SIDE, _SIDE],
+            range=[-1, 1],
+        )
+        | {"teacher": {"updates": teacher_updates, "timesteps": _TIMESTEPS}},
         extra_metrics=lambda _: _baselines(train, test),
         pictures=lambda model: [_picture(model, *(part[: 6 * _CLASSES] for part in test))],
     )

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from ..catalog import Request
 from ..run.baselines import fit_instead
 from ..run.constructor import build_family
-from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
+from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe, describe_data
 from .idx import Labelled, split_mnist
 
 
@@ -93,16 +93,13 @@ def digits(request: Request) -> Iterator[Experiment]:
         Batches(images[train], labels[train], size=64, shuffle=True),
         [(images[validation], labels[validation])],
         [(images[test], labels[test])],
-        {
-            "source": "sklearn.datasets.load_digits",
-            "split": {
-                "train": len(train),
-                "validation": len(validation),
-                "test": len(test),
-                "rule": "stratified, seed 0",
-            },
-            "preprocessing": {"shape": [1, 8, 8], "divide_by": 16},
-        },
+        describe_data(
+            "sklearn.datasets.load_digits",
+            map(len, (train, validation, test)),
+            "stratified, seed 0",
+            shape=[1, 8, 8],
+            divide_by=16,
+        ),
         lambda _: linear_baseline(experiment, 64, Recipe(epochs=15, learning_rate=0.1)),
     )
     yield experiment
@@ -128,16 +125,14 @@ def mnist_experiment(
         Batches(*train, size=batch_size, shuffle=True, transform=lambda x, y: _scaled(_shifted(x), y)),
         Batches(*validation, size=2 * batch_size, transform=_scaled),
         Batches(*test, size=2 * batch_size, transform=_scaled),
-        {
-            "source": request.data.absolute(),
-            "split": {
-                "train": len(train[0]),
-                "validation": len(validation[0]),
-                "test": len(test[0]),
-                "rule": "the last twelfth of the training file validates",
-            },
-            "preprocessing": {"shape": [1, 28, 28], "divide_by": 255, "training_shift_pixels": 1},
-        },
+        describe_data(
+            request.data,
+            [len(part[0]) for part in (train, validation, test)],
+            "the last twelfth of the training file validates",
+            shape=[1, 28, 28],
+            divide_by=255,
+            training_shift_pixels=1,
+        ),
         lambda _: mnist_baseline(experiment, train, validation, test),
     )
     return experiment

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..catalog import Request
 from ..reports.pictures import Trajectories
 from ..run.constructor import build_family
-from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
+from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe, describe_data
 
 _START = (0.0, 0.1)
 _END = 2.0
@@ -88,15 +88,11 @@ def oscillator(request: Request) -> Iterator[Experiment]:
         Batches(torch.empty(100 * 64), size=64, transform=collocation),
         [collocation(torch.empty(500))],
         [(times, truth.float())],
-        {
-            "source": f"the Van der Pol equation from {_START} to t = {_END}; tested on SciPy's DOP853",
-            "split": {
-                "train": "fresh collocation times",
-                "validation": "500 other times, by the loss",
-                "test": len(grid),
-            },
-            "preprocessing": {},
-        },
+        describe_data(
+            f"the Van der Pol equation from {_START} to t = {_END}; tested on SciPy's DOP853",
+            ("fresh collocation times", 500, len(grid)),
+            "validation is by the loss, at other times",
+        ),
         lambda _: _linearised(grid, truth),
         pictures=pictures,
         headline="rmse",

@@ -15,7 +15,7 @@ from ...families.distributional.model import SILVADistributionalTransition
 from ..catalog import Request
 from ..reports.pictures import Confusion, Picture, PointClouds
 from ..run.constructor import build_family
-from ..run.experiment import Batches, Experiment, Objective, Recipe
+from ..run.experiment import Batches, Experiment, Objective, Recipe, describe_data
 from .idx import split_mnist
 from .images import mnist_baseline
 
@@ -146,15 +146,14 @@ def point_clouds(request: Request) -> Iterator[Experiment]:
         Batches(*train, size=64, shuffle=True, transform=to_clouds),
         Batches(*validation, size=128, transform=to_clouds),
         Batches(*test, size=128, transform=to_clouds),
-        {
-            "source": request.data.absolute(),
-            "split": {"train": len(train[0]), "validation": len(validation[0]), "test": len(test[0])},
-            "preprocessing": {
-                "points": "pixels of at least half the image's peak, on a checkerboard",
-                "centre": 13.5,
-                "divide_by": 6,
-            },
-        },
+        describe_data(
+            request.data,
+            [len(part[0]) for part in (train, validation, test)],
+            "the last twentieth of the training file validates",
+            points="pixels of at least half the image's peak, on a checkerboard",
+            centre=13.5,
+            divide_by=6,
+        ),
         lambda _: mnist_baseline(experiment, train, validation, test),
         pictures=lambda model: _pictures(model, *(part[:500] for part in test)),
     )

@@ -20,7 +20,7 @@ from ...operators.tableaus import collocation_tableau
 from ..catalog import Request
 from ..reports.pictures import Trajectories
 from ..run.constructor import build_family
-from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
+from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe, describe_data
 
 NAMES = ("omega1", "omega2", "delta2", "delta3", "voltage")
 START = (0.0, 0.0, 0.1, 0.1)
@@ -164,15 +164,11 @@ def power_network(request: Request) -> Iterator[Experiment]:
         Batches(torch.empty(100 * 64), size=64, transform=random_starts),
         [random_starts(torch.empty(1000))],
         [random_starts(torch.empty(1000))],
-        {
-            "source": "the three-bus equations; the constructor is that of the reference's integrator",
-            "split": {
-                "train": "fresh starts in [-0.5, 0.5]⁴",
-                "validation": 1000,
-                "test": f"{_STEPS} steps of {_STEP} from {START}",
-            },
-            "preprocessing": {},
-        },
+        describe_data(
+            "the three-bus equations; the constructor is that of the reference's integrator",
+            ("fresh starts", 1000, f"{_STEPS} steps of {_STEP} from {START}"),
+            "random starts are uniform in [-0.5, 0.5]⁴",
+        ),
         errors,
         pictures=pictures,
         headline="relative_l2",

@@ -20,7 +20,8 @@ from ..catalog import Request, TaskError
 from ..reports.pictures import Excerpt
 from ..run.baselines import fit_instead
 from ..run.constructor import build_family
-from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe
+from ..run.experiment import Batches, Experiment, Metrics, Objective, Recipe, describe_data
+from ..run.training import prefixed
 
 _DIM = 64
 _HEADS = 4
@@ -119,7 +120,7 @@ def _compare(experiment: Experiment, vocab_size: int, dim: int) -> Metrics:
     return {
         "parameters": size,
         "peak_step_megabytes": peak_step_megabytes(experiment.model, experiment.objective, batch),
-        **{f"explicit_{name}": value for name, value in metrics.items()},
+        **prefixed("explicit_", metrics),
         "explicit_layers": len(best.blocks),
         "explicit_parameters": _size(best),
         "explicit_peak_step_megabytes": peak_step_megabytes(best, plain, batch),
@@ -165,16 +166,13 @@ def text(request: Request) -> Iterator[Experiment]:
         Batches(torch.arange(0, len(windows), context), size=_BATCH, shuffle=True, transform=shifted_windows),
         Batches(validation.unfold(0, context + 1, context), size=_BATCH),
         Batches(test_windows, size=_BATCH),
-        {
-            "source": request.data.absolute() if request.data else "pydoc_data.topics, each paragraph once",
-            "split": {
-                "train": len(train),
-                "validation": held_out,
-                "test": held_out,
-                "rule": "characters, in order",
-            },
-            "preprocessing": {"alphabet": "".join(map(chr, alphabet)), "context": context},
-        },
+        describe_data(
+            request.data or "pydoc_data.topics, each paragraph once",
+            (len(train), held_out, held_out),
+            "characters, in order",
+            alphabet="".join(map(chr, alphabet)),
+            context=context,
+        ),
         lambda _: _compare(experiment, len(alphabet), request.model.get("dim", _DIM)),
         pictures=lambda model: [_surprise(model, alphabet, test_windows[:12])],
     )

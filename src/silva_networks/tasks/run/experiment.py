@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_type_hints
 
 import torch
@@ -166,6 +167,17 @@ class Experiment:
         if self.select_by == "loss" and "loss" in metrics:
             del keys[0]
         return [-math.inf if math.isnan(key) else key for key in keys]
+
+
+def describe_data(
+    source: Path | str, sizes: Iterable[Any], rule: str, **preprocessing: Any
+) -> dict[str, Any]:
+    """An experiment's `data`. `sizes` count or describe the training, validation and test sets."""
+    return {
+        "source": source.absolute() if isinstance(source, Path) else source,
+        "split": dict(zip(("train", "validation", "test"), sizes, strict=True), rule=rule),
+        "preprocessing": preprocessing,
+    }
 
 
 def experiments(request: Request) -> Iterator[Experiment]:

@@ -83,13 +83,11 @@ def request_of(*layers: Mapping[str, Any], check_files: bool = True) -> Request:
         name = _resolve(name, schema, f"{task.name} with {family}")
         values[name] = convert(name, value, schema[name])
 
-    request = Request(
-        task.name,
-        **{field.name: values[field.name] for field in RUN_FIELDS if field.name in values}
-        | {"family": family},
-        options=DataOptions(**{name: values[name] for name in options if name in values}),
-        **{section: _section(section, values) for section in _SECTIONS},
-    )
+    chosen: dict[str, Any] = {field.name: values[field.name] for field in RUN_FIELDS if field.name in values}
+    chosen |= {section: _section(section, values) for section in _SECTIONS}
+    chosen["family"] = family
+    chosen["options"] = DataOptions(**{name: values[name] for name in options if name in values})
+    request = Request(task.name, **chosen)
     if request.solver:
         from .constructor import solver_config  # It loads torch.
 
