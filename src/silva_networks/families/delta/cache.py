@@ -166,7 +166,7 @@ class SILVADeltaOperator(nn.Module):
             cache.send(values.detach())
             return self.full(cache.sent + (values - values.detach()))
         # Only a comparison of values sees every change: `.data` and fused optimisers leave no other trace.
-        weights = list(self.operator.parameters())
+        weights: list[Tensor] = list(self.operator.parameters())
         if cache.operator is not self.operator or not _all_equal(weights, self._weights):
             cache.operator = self.operator
             cache.forget_weights()
