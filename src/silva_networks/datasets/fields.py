@@ -58,7 +58,20 @@ def random_periodic_field(draw: Sampler, samples: int, height: int, width: int, 
 
 @dataclass(frozen=True)
 class SILVAPeriodicEllipticBatch:
-    """(−Δ + mass) target = forcing on the periodic unit square; `coordinates` is (height, width, 2)."""
+    """Solutions of (−Δ + mass) target = forcing on the periodic unit square.
+
+    Attributes:
+        forcing: Shape (samples, 1, height, width).
+        target: Shape (samples, 1, height, width).
+        coordinates: Shape (height, width, 2): each grid point's position.
+        mass: The equation's coefficient.
+        modes: The forcings' highest frequency.
+
+    Example:
+        >>> data = make_periodic_elliptic_dataset(samples=2)
+        >>> bool(data.equation_residual().abs().max() < 1e-3)
+        True
+    """
 
     forcing: Tensor
     target: Tensor
@@ -88,8 +101,30 @@ def make_periodic_elliptic_dataset(
     dtype: torch.dtype = torch.float32,
     device: Device = None,
 ) -> SILVAPeriodicEllipticBatch:
-    """Forcings with frequencies up to `modes`. A seed gives the same functions on every grid that
-    has more than 2·modes points along each axis."""
+    """Smooth random forcings, and the solutions of (−Δ + mass)u = forcing on the periodic unit square.
+
+    A seed gives the same functions on every grid that has more than 2·modes points along each axis.
+
+    Args:
+        samples: The number of samples.
+        height: Grid points along the first axis.
+        width: Grid points along the second axis.
+        modes: The highest frequency along each axis.
+        mass: The equation's coefficient, which is positive.
+        seed: Fixes the draws. The global random state is not touched.
+        dtype: Of the returned values.
+        device: Of the returned tensors.
+
+    Returns:
+        A `SILVAPeriodicEllipticBatch`.
+
+    Raises:
+        ValueError: An argument is out of range.
+
+    Example:
+        >>> make_periodic_elliptic_dataset(samples=2, height=8, width=12).target.shape
+        torch.Size([2, 1, 8, 12])
+    """
     check_counts(samples=samples, height=height, width=width, modes=modes)
     check_number("mass", mass)
     forcing = random_periodic_field(Sampler(seed), samples, height, width, modes)
@@ -101,8 +136,20 @@ def make_periodic_elliptic_dataset(
 
 @dataclass(frozen=True)
 class SILVADarcyBatch:
-    """−∇·(coefficient ∇target) = 1 on the unit square. The grid includes the boundary, where the
-    target is 0."""
+    """Solutions of −∇·(coefficient ∇target) = 1 on the unit square.
+
+    The grid includes the boundary, where the target is 0.
+
+    Attributes:
+        coefficient: Shape (samples, 1, height, width): the permeability.
+        target: Shape (samples, 1, height, width): the pressure.
+        coordinates: Shape (height, width, 2): each grid point's position.
+
+    Example:
+        >>> data = make_darcy_dataset(samples=2)
+        >>> bool(data.equation_residual().abs().max() < 1e-3)
+        True
+    """
 
     coefficient: Tensor
     target: Tensor
@@ -128,12 +175,14 @@ def _conductances(a: Tensor) -> tuple[Tensor, Tensor]:
 def _solve_darcy(a: Tensor) -> Tensor:
     """Block elimination of one field's five-point system, a row of the grid at a time."""
     down, across = _conductances(a)
-    inverses, partial = list[Tensor](), list[Tensor]()
+    inverses = list[Tensor]()
+    partial = list[Tensor]()
     for above, below, sides in zip(down[:-1], down[1:], across, strict=True):
         matrix = (above + below + sides[:-1] + sides[1:]).diag() - sides[1:-1].diag(1) - sides[1:-1].diag(-1)
         load = torch.ones_like(above)
         if inverses:
-            matrix, load = matrix - above[:, None] * inverses[-1] * above, load + above * partial[-1]
+            matrix = matrix - above[:, None] * inverses[-1] * above
+            load = load + above * partial[-1]
         inverses.append(torch.cholesky_inverse(torch.linalg.cholesky(matrix)))
         partial.append(inverses[-1] @ load)
     u = torch.zeros_like(a)
@@ -154,9 +203,32 @@ def make_darcy_dataset(
     dtype: torch.dtype = torch.float32,
     device: Device = None,
 ) -> SILVADarcyBatch:
-    """Darcy flow through two materials: `high` where a Gaussian field of covariance (−Δ + 9)⁻² is
-    not negative, and `low` elsewhere. That field has `modes` cosines along each axis, and a seed
-    gives the same one on every grid."""
+    """Darcy flow through two materials, solved exactly on the five-point stencil.
+
+    The coefficient is `high` where a Gaussian field of covariance (−Δ + 9)⁻² is not negative, and `low`
+    elsewhere. A seed gives the same field on every grid.
+
+    Args:
+        samples: The number of samples.
+        height: Grid points along the first axis.
+        width: Grid points along the second axis.
+        modes: Cosines along each axis in the Gaussian field.
+        low: One material's permeability.
+        high: The other's.
+        seed: Fixes the draws. The global random state is not touched.
+        dtype: Of the returned values.
+        device: Of the returned tensors.
+
+    Returns:
+        A `SILVADarcyBatch`.
+
+    Raises:
+        ValueError: An argument is out of range.
+
+    Example:
+        >>> make_darcy_dataset(samples=2).coefficient.unique()
+        tensor([ 3., 12.])
+    """
     check_counts(samples=samples)
     check_counts(3, height=height, width=width)
     check_counts(2, modes=modes)
@@ -176,9 +248,20 @@ def make_darcy_dataset(
 
 @dataclass(frozen=True)
 class SILVANavierStokesBatch:
-    """u·∇ω − viscosity·Δω = curl(forcing) on the 2π-periodic square, for the vorticity ω = target.
+    """Solutions of u·∇ω − viscosity·Δω = curl(forcing) on the 2π-periodic square.
 
-    x runs along the height and y along the width, and `forcing` has those two components.
+    x runs along the height and y along the width.
+
+    Attributes:
+        forcing: Shape (samples, 2, height, width): the force's x and y components.
+        target: Shape (samples, 1, height, width): the vorticity ω.
+        coordinates: Shape (height, width, 2): each grid point's position.
+        viscosity: The kinematic viscosity.
+
+    Example:
+        >>> data = make_navier_stokes_dataset(samples=2)
+        >>> bool(data.equation_residual().abs().max() < 1e-3)
+        True
     """
 
     forcing: Tensor
@@ -188,7 +271,8 @@ class SILVANavierStokesBatch:
 
     def equation_residual(self, candidate: Tensor | None = None) -> Tensor:
         """u·∇ω − νΔω − curl(forcing) at each point, with spectral derivatives."""
-        vorticity, force = _candidate(candidate, self.target), self.forcing.double()
+        vorticity = _candidate(candidate, self.target)
+        force = self.forcing.double()
         kx, ky = _wavenumbers(force)
         curl = _filtered(force[:, 1:], 1j * kx) - _filtered(force[:, :1], 1j * ky)
         return (_transport(vorticity.double(), self.viscosity) - curl).to(vorticity.dtype)
@@ -219,8 +303,31 @@ def make_navier_stokes_dataset(
     dtype: torch.dtype = torch.float32,
     device: Device = None,
 ) -> SILVANavierStokesBatch:
-    """Random vorticities with frequencies up to `modes`, and the forces that hold them steady. A
-    seed gives the same functions on every grid."""
+    """Smooth random vorticities, and the forces that hold them steady.
+
+    A seed gives the same functions on every grid.
+
+    Args:
+        samples: The number of samples.
+        height: Grid points along the first axis.
+        width: Grid points along the second axis.
+        modes: The vorticities' highest frequency along each axis.
+        viscosity: The kinematic viscosity, which is positive.
+        seed: Fixes the draws. The global random state is not touched.
+        dtype: Of the returned values.
+        device: Of the returned tensors.
+
+    Returns:
+        A `SILVANavierStokesBatch`.
+
+    Raises:
+        ValueError: An argument is out of range, or the grid has no more than 4·modes points along an
+            axis.
+
+    Example:
+        >>> make_navier_stokes_dataset(samples=2).forcing.shape
+        torch.Size([2, 2, 16, 16])
+    """
     check_counts(samples=samples, height=height, width=width, modes=modes)
     check_number("viscosity", viscosity)
     if min(height, width) <= 4 * modes:

@@ -15,8 +15,21 @@ from .fields import random_periodic_field
 
 @dataclass(frozen=True)
 class SILVAPoissonInverseBatch:
-    """observation = Poisson(exposure · expected_intensity) / exposure, where the expected intensity
-    is `periodic_blur(clean)`. Images are shaped (samples, 1, height, width)."""
+    """Clean images, and blurred observations of them with photon noise.
+
+    `forward_operator` and `adjoint_operator` are both `periodic_blur`.
+
+    Attributes:
+        clean: Shape (samples, 1, height, width).
+        observation: Poisson(exposure · expected_intensity) / exposure, shaped like `clean`.
+        expected_intensity: `periodic_blur(clean)`.
+        exposure: The mean count of a pixel of intensity 1.
+
+    Example:
+        >>> data = make_poisson_inverse_dataset()
+        >>> bool(data.expected_equation_residual().abs().max() < 1e-4)
+        True
+    """
 
     clean: Tensor
     observation: Tensor
@@ -43,7 +56,26 @@ def make_poisson_inverse_dataset(
     seed: int = 0,
     dtype: torch.dtype = torch.float32,
 ) -> SILVAPoissonInverseBatch:
-    """Smooth images between 0.5 and 1.5; `exposure` is the mean count of a pixel of intensity 1."""
+    """Smooth images with values between 0.5 and 1.5, blurred and observed with photon noise.
+
+    Args:
+        samples: The number of samples.
+        height: Of each image.
+        width: Of each image.
+        exposure: The mean count of a pixel of intensity 1. More means less noise.
+        seed: Fixes the draws. The global random state is not touched.
+        dtype: Of the returned values.
+
+    Returns:
+        A `SILVAPoissonInverseBatch`.
+
+    Raises:
+        ValueError: An argument is out of range.
+
+    Example:
+        >>> make_poisson_inverse_dataset(samples=2).observation.shape
+        torch.Size([2, 1, 8, 8])
+    """
     check_counts(samples=samples, height=height, width=width)
     check_number("exposure", exposure)
     draw = Sampler(seed)

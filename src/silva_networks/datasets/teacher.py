@@ -14,7 +14,17 @@ from .exact import Sampler
 
 @dataclass(frozen=True)
 class SILVATeacherImageBatch:
-    """target = teacher_map(noise), both shaped (samples, channels, height, width)."""
+    """Noise, and the images that a known teacher makes from it.
+
+    Attributes:
+        noise: Shape (samples, channels, height, width).
+        target: `teacher_map(noise)`, of the same shape.
+
+    Example:
+        >>> data = make_teacher_image_pairs()
+        >>> bool(data.equation_residual().abs().max() < 1e-6)
+        True
+    """
 
     noise: Tensor
     target: Tensor
@@ -41,7 +51,26 @@ def make_teacher_image_pairs(
     seed: int = 0,
     dtype: torch.dtype = torch.float32,
 ) -> SILVATeacherImageBatch:
-    """Gaussian noise and smooth images made from it, for trying out distillation."""
+    """Gaussian noise and smooth images made from it, for trying out distillation.
+
+    Args:
+        samples: The number of samples.
+        channels: Of each image.
+        height: Of each image.
+        width: Of each image.
+        seed: Fixes the draws. The global random state is not touched.
+        dtype: Of the returned values.
+
+    Returns:
+        A `SILVATeacherImageBatch`.
+
+    Raises:
+        ValueError: An argument is out of range.
+
+    Example:
+        >>> make_teacher_image_pairs(samples=2, channels=3).target.shape
+        torch.Size([2, 3, 8, 8])
+    """
     check_counts(samples=samples, channels=channels, height=height, width=width)
     noise = Sampler(seed).normal(samples, channels, height, width).to(dtype)
     return SILVATeacherImageBatch(noise, SILVATeacherImageBatch.teacher_map(noise))

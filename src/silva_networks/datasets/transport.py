@@ -16,8 +16,28 @@ _MODES = 3
 
 @dataclass(frozen=True)
 class SILVAGraphTransportBatch:
-    """target = source + reaction·target + diffusion·𝓛target − advection·∇target, on rings batched as
-    one graph. The columns of `x` are the source and the sine and cosine of the node's angle."""
+    """Steady transport on rings, batched as one graph of N = samples·nodes nodes.
+
+    target = source + reaction·target + diffusion·𝓛target − advection·∇target, with the 𝓛 and ∇ of
+    `graph_convection_diffusion`.
+
+    Attributes:
+        x: Shape (N, 3): the source, and the sine and cosine of the node's angle.
+        edge_index: Shape (2, 2N): each ring's edges, in both directions.
+        edge_weight: Shape (2N,): ones.
+        edge_velocity: Shape (2N,): 1 along the ring and −1 against it.
+        batch: Shape (N,): each node's ring.
+        target: Shape (N, 1).
+        coordinates: Shape (N, 1): each node's position round its ring, in [0, 1).
+        reaction_scale: The reaction's coefficient.
+        diffusion_scale: The diffusion's.
+        advection_scale: The advection's.
+
+    Example:
+        >>> data = make_graph_transport_dataset()
+        >>> bool(data.equation_residual().abs().max() < 1e-4)
+        True
+    """
 
     x: Tensor
     edge_index: Tensor
@@ -54,14 +74,36 @@ def make_graph_transport_dataset(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str | None = None,
 ) -> SILVAGraphTransportBatch:
-    """`samples` rings of `nodes` nodes, with smooth sources and a unit velocity round each ring."""
+    """Rings with smooth sources and a unit velocity, and their exact steady states.
+
+    Args:
+        samples: The number of rings.
+        nodes: Nodes in each ring, at least 3.
+        reaction_scale: The reaction's coefficient, which is under 1.
+        diffusion_scale: The diffusion's, which is not negative.
+        advection_scale: The advection's.
+        seed: Fixes the draws. The global random state is not touched.
+        dtype: Of the returned values.
+        device: Of the returned tensors.
+
+    Returns:
+        A `SILVAGraphTransportBatch`.
+
+    Raises:
+        ValueError: An argument is out of range.
+
+    Example:
+        >>> make_graph_transport_dataset(samples=2, nodes=3).batch
+        tensor([0, 0, 0, 1, 1, 1])
+    """
     check_counts(samples=samples)
     check_counts(3, nodes=nodes)
     check_number("reaction_scale", reaction_scale, -math.inf, 1, closed="neither")
     check_number("diffusion_scale", diffusion_scale, closed="low")
     check_number("advection_scale", advection_scale, -math.inf)
     position = torch.arange(nodes, dtype=torch.float64) / nodes
-    angle, modes = 2 * math.pi * position, torch.arange(1, _MODES + 1)[:, None]
+    angle = 2 * math.pi * position
+    modes = torch.arange(1, _MODES + 1)[:, None]
     waves = torch.cat(((modes * angle).sin() / modes, (modes * angle).cos() / modes))
     source = Sampler(seed).normal(samples, 2 * _MODES) @ waves / 2
     # On a ring the operator is circulant, so each Fourier mode is solved by a division.
@@ -89,7 +131,21 @@ def make_graph_transport_dataset(
 
 @dataclass(frozen=True)
 class SILVAMonotoneChainBatch:
-    """target + diffusion·G·target = source, where G is half the chain's normalised Laplacian."""
+    """A source on a chain and its smoothing: target + diffusion·G·target = source.
+
+    G is that of `normalized_laplacian_field`.
+
+    Attributes:
+        source: Shape (nodes, channels).
+        target: Shape (nodes, channels).
+        edge_index: Shape (2, 2·(nodes − 1)): the chain's edges, in both directions.
+        diffusion: The strength of the smoothing.
+
+    Example:
+        >>> data = make_monotone_chain_dataset()
+        >>> bool(data.equation_residual().abs().max() < 1e-4)
+        True
+    """
 
     source: Tensor
     target: Tensor
@@ -114,7 +170,25 @@ def make_monotone_chain_dataset(
     seed: int = 0,
     dtype: torch.dtype = torch.float32,
 ) -> SILVAMonotoneChainBatch:
-    """A random source on an undirected chain, and its smoothing."""
+    """A Gaussian source on an undirected chain, and its exact smoothing.
+
+    Args:
+        nodes: The chain's length, at least 2.
+        channels: Columns of the source.
+        diffusion: The strength of the smoothing, which is not negative.
+        seed: Fixes the draws. The global random state is not touched.
+        dtype: Of the returned values.
+
+    Returns:
+        A `SILVAMonotoneChainBatch`.
+
+    Raises:
+        ValueError: An argument is out of range.
+
+    Example:
+        >>> make_monotone_chain_dataset(nodes=5).edge_index.shape
+        torch.Size([2, 8])
+    """
     check_counts(channels=channels)
     check_counts(2, nodes=nodes)
     check_number("diffusion", diffusion, closed="low")
