@@ -65,6 +65,7 @@ from .families.homotopy import SILVAHomotopyOutput as SILVAHomotopyOutput
 from .families.image import SILVAImageLayer as SILVAImageLayer
 from .families.implicit_graph import SILVAGraphEquilibriumOutput as SILVAGraphEquilibriumOutput
 from .families.implicit_graph import SILVAImplicitGraphNetwork as SILVAImplicitGraphNetwork
+from .families.infinite_graph.fast import SILVAGraphSpectrum as SILVAGraphSpectrum
 from .families.infinite_graph.model import SILVAEfficientGraphOutput as SILVAEfficientGraphOutput
 from .families.infinite_graph.model import (
     SILVAEfficientInfiniteGraphEquilibrium as SILVAEfficientInfiniteGraphEquilibrium,
@@ -73,10 +74,10 @@ from .families.monotone.layers import SILVAMonotoneConvOperator as SILVAMonotone
 from .families.monotone.layers import SILVAMonotoneDenseOperator as SILVAMonotoneDenseOperator
 from .families.monotone.model import SILVAMonotoneOperatorEquilibrium as SILVAMonotoneOperatorEquilibrium
 from .families.monotone.model import SILVAMonotoneOperatorOutput as SILVAMonotoneOperatorOutput
+from .families.monotone_graph.layers import SILVAMonotoneGraphTransition as SILVAMonotoneGraphTransition
+from .families.monotone_graph.layers import normalized_laplacian_field as normalized_laplacian_field
 from .families.monotone_graph.model import SILVAMonotoneGraphEquilibrium as SILVAMonotoneGraphEquilibrium
 from .families.monotone_graph.model import SILVAMonotoneGraphOutput as SILVAMonotoneGraphOutput
-from .families.monotone_graph.model import SILVAMonotoneGraphTransition as SILVAMonotoneGraphTransition
-from .families.monotone_graph.model import normalized_laplacian_field as normalized_laplacian_field
 from .families.multiscale.model import SILVAMultiscaleDEQ as SILVAMultiscaleDEQ
 from .families.multiscale.model import SILVAMultiscaleOutput as SILVAMultiscaleOutput
 from .families.multiscale_graph import (
@@ -117,7 +118,6 @@ from .families.transformer.model import silva_distillation_loss as silva_distill
 from .operators.graph import SILVAGraph as SILVAGraph
 from .operators.imaging import periodic_blur as periodic_blur
 from .operators.imaging import poisson_kl as poisson_kl
-from .operators.propagation import SILVAGraphSpectrum as SILVAGraphSpectrum
 from .operators.propagation import silva_normalized_gram as silva_normalized_gram
 from .solvers.config import SolverConfig as SolverConfig
 from .solvers.losses import fixed_point_correction as fixed_point_correction

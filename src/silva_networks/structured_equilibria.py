@@ -2,6 +2,7 @@
 
 from .families.delta.cache import SILVADeltaOperator, SILVADeltaOperatorStats
 from .families.delta.model import SILVADeltaEquilibrium, SILVADeltaEquilibriumOutput
+from .families.infinite_graph.fast import SILVAGraphSpectrum
 from .families.infinite_graph.model import SILVAEfficientGraphOutput, SILVAEfficientInfiniteGraphEquilibrium
 from .families.monotone.layers import SILVAMonotoneConvOperator, SILVAMonotoneDenseOperator
 from .families.monotone.model import (
@@ -19,7 +20,7 @@ from .families.positive_concave.model import (
     SILVAPositiveConcaveEquilibrium,
     SILVAPositiveConcaveOutput,
 )
-from .operators.propagation import SILVAGraphSpectrum, silva_normalized_gram
+from .operators.propagation import silva_normalized_gram
 
 __all__ = [
     "SILVADeltaEquilibrium",

@@ -6,10 +6,10 @@ import pytest
 import scipy.optimize
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 import silva_networks as silva
-from silva_networks.operators.sparse import Kernel
 
 FAMILIES = ["ignn", "mignn", "pgcn_deq"]
 WITH_LINEAR = [*FAMILIES, "eignn", "mgnni"]
@@ -90,7 +90,6 @@ def test_a_state_made_in_blocks_gives_the_same_gradients(family, monkeypatch):
 
     expected = gradients()
     monkeypatch.setattr("silva_networks.operators.sparse._BLOCK", 56)
-    monkeypatch.setattr("silva_networks.operators.series._WORTH_NARROWING", 0)
     assert_close(gradients(), expected, rtol=1e-3, atol=1e-5)
 
 
@@ -139,6 +138,26 @@ def test_a_graph_does_not_depend_on_its_batch_mates(family, options, pooling, fl
     assert_close(both, torch.cat((model(x[:5], small), model(x[5:], dense))))
 
 
+@pytest.mark.parametrize(("family", "options"), [("ignn", {"normalization": "none"}), ("eignn", {})])
+def test_a_batch_whose_graphs_are_joined_is_solved_as_one(family, options, float64):
+    model = build(family, **options)
+    x = torch.randn(9, 3)
+    edges = torch.cat((ring(9), star(8), star(8).flip(0)), 1)
+    assert_close(model(x, edges, batch=torch.arange(9) // 3), model(x, edges))
+
+
+@pytest.mark.parametrize("family", ["ignn", "eignn", "mgnni"])
+def test_an_overridden_equation_is_the_one_solved_and_has_no_certificate(family):
+    model = build(family)
+    model.equation = lambda z, injection, *_: z / 2 + injection
+    x = torch.randn(6, 3)
+    result = model(x, ring(6), return_result=True)
+    source = model.input_projection if family == "ignn" else model.source
+    assert_close(result.state, 2 * source(x), rtol=1e-4, atol=1e-4)
+    name = {"ignn": "contraction_certificate", "eignn": "denominator_margin", "mgnni": "margins"}[family]
+    assert getattr(result, name) is None
+
+
 @pytest.mark.parametrize("family", [*FAMILIES, "silva_layer"])
 def test_trains_in_a_pytorch_geometric_loop(family):
     from torch_geometric.data import Data
@@ -155,8 +174,7 @@ def test_trains_in_a_pytorch_geometric_loop(family):
     optimizer, correct = torch.optim.Adam(model.parameters(), lr=0.08), []
     for data in DataLoader([example(20 + index % 7) for index in range(75)], batch_size=3, shuffle=True):
         optimizer.zero_grad()
-        fields = {} if family == "mignn" else {"batch": data.batch}
-        logits = model(data.x, data.edge_index, **fields)[:, :2]
+        logits = model(data.x, data.edge_index, batch=data.batch)[:, :2]
         nn.functional.cross_entropy(logits, data.y).backward()
         optimizer.step()
         correct.append((logits.argmax(1) == data.y).float().mean())
@@ -187,6 +205,57 @@ class TestImplicitGraph:
         result.output.sum().backward()
         assert projection.weight.grad.isfinite().all()
         assert torch.equal(projection.weight, 10 * torch.eye(4))
+
+    @pytest.mark.filterwarnings("ignore::FutureWarning")
+    @pytest.mark.parametrize(
+        "derive",
+        [
+            lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
+            nn.utils.weight_norm,
+            parametrizations.weight_norm,
+        ],
+    )
+    def test_a_derived_weight_is_rescaled_and_certified_as_it_is_now(self, derive, float64):
+        model = build("ignn")
+        layer = derive(model.state_projection)
+        x = torch.randn(8, 3)
+        p = (incoming(ring(8), 8) + torch.eye(8)) / 3
+        for _ in range(2):
+            for parameter in layer.parameters():
+                parameter.data *= 3  # As an optimiser does.
+            result = model(x, ring(8), return_result=True)
+            weight = layer(torch.eye(4)).T
+            weight = 0.99 * weight / torch.linalg.matrix_norm(weight, 2)
+            z = torch.zeros(8, 4)
+            for _ in range(200):
+                z = torch.relu(p @ z @ weight.T + model.input_projection(x))
+            assert_close(result.state, z)
+            assert_close(result.contraction_certificate, torch.tensor(0.01))
+            assert_close(*(torch.autograd.grad(v.sum(), layer.parameters()) for v in (result.state, z)))
+
+    def test_a_subclass_of_linear_is_rescaled_by_what_it_computes(self, float64):
+        class Adapted(nn.Linear):
+            def forward(self, z):
+                return super().forward(z) + 3 * z
+
+        merged = build("ignn", activation=torch.tanh)
+        model = build("ignn", activation=torch.tanh, state_projection=Adapted(4, 4, bias=False))
+        model.load_state_dict(merged.state_dict())
+        merged.state_projection.weight.data += 3 * torch.eye(4)
+        x = torch.randn(8, 3)
+        result = model(x, ring(8), return_result=True)
+        assert_close(result.output, merged(x, ring(8)))
+        assert result.contraction_certificate is None
+
+    def test_only_what_is_known_to_contract_is_certified(self):
+        def certificate(model):
+            return model(torch.randn(8, 3), ring(8), return_result=True).contraction_certificate
+
+        model = build("ignn", activation=nn.LeakyReLU())
+        assert certificate(model) > 0
+        model.state_projection.register_forward_hook(lambda _, __, output: output / 2)
+        assert certificate(model) is None
+        assert certificate(build("ignn", activation=nn.GELU())) is None
 
     def test_a_transition_module_replaces_the_map(self):
         class Halve(nn.Module):
@@ -246,14 +315,13 @@ class TestMonotoneGraph:
         assert result.solver_result.converged
         assert result.solver_result.backward.converged
 
-    def test_strong_weights_on_a_bipartite_graph_take_few_products(self, monkeypatch):
-        model, products, multiply = build("mignn", state_dim=16), [], Kernel.times
+    def test_strong_weights_on_a_bipartite_graph_take_few_steps(self):
+        model = build("mignn", state_dim=16)
         model.transition.c_factor.data *= 4
         model.transition.skew_factor.data *= 25
-        monkeypatch.setattr(Kernel, "times", lambda *args: products.append(1) or multiply(*args))
         result = model(torch.randn(30, 3), ring(30), return_result=True)
         assert result.splitting == "peaceman_rachford"
-        assert len(products) < 120
+        assert result.solver_result.evaluations < 120
 
     @pytest.mark.parametrize("mode", ["implicit", "unrolled"])
     def test_weights_just_too_strong_for_plain_steps(self, mode):
@@ -305,6 +373,20 @@ class TestMonotoneGraph:
         transition.c_factor.data.fill_(1)
         model = silva.SILVAMonotoneGraphEquilibrium(1, 1, 1, transition=transition, readout=nn.Identity())
         assert_close(model(data.source, data.edge_index), data.target)
+
+    def test_a_subclass_is_solved_as_it_stands_and_inherits_no_certificate(self, float64):
+        class Shifted(silva.SILVAMonotoneGraphTransition):
+            def channel_weight(self):
+                return 0.3 * torch.eye(self.state_dim)
+
+        transition = Shifted(3, 8, margin=0.9, operator_rank=1)
+        x = torch.randn(6, 3)
+        result = build("mignn", state_dim=8, transition=transition)(x, ring(6), return_result=True)
+        field = silva.normalized_laplacian_field(result.state, ring(6))
+        assert_close(result.state, torch.relu(0.3 * field + transition.source(x)))
+        assert result.monotonicity_certificate is result.weighted_certificate is None
+        assert_close(transition.monotonicity_certificate(), torch.tensor(0.7))
+        assert_close(transition.monotonicity_lower_bound(), torch.tensor(0.7))
 
     def test_a_transition_and_certificate_of_ones_own(self):
         class Halve(nn.Module):

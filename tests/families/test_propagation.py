@@ -1,14 +1,13 @@
 """EIGNN and MGNNI against dense solves of the Kronecker system."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import silva_networks as silva
-from silva_networks.operators.series import Series
+from silva_networks.operators.gate import fast_paths_off
 
 Eignn = silva.SILVAEfficientInfiniteGraphEquilibrium
 Mgnni = silva.SILVAMultiscaleGraphImplicitNetwork
@@ -155,11 +154,34 @@ def test_a_chosen_method_runs_and_agrees(mode, options):
     assert (result.solver_result.iterations > 0) == (mode == "iterative")
 
 
-def test_a_budget_is_that_many_layers_from_the_given_state():
-    config = silva.SolverConfig(solver="picard", max_iter=1, on_failure="ignore")
-    model, x, z0 = Eignn(3, 4, 2, solve_mode="iterative", config=config), torch.randn(8, 3), torch.randn(8, 4)
-    expected = 0.8 * ring(8) @ z0 @ model.channel_operator() + model.source(x)
-    assert_close(model(x, ring(8), z0=z0, return_result=True).state, expected)
+@pytest.mark.parametrize("mode", ["auto", "iterative"])
+def test_a_budget_is_that_many_layers_from_the_given_state(mode):
+    config = silva.SolverConfig(max_iter=2, backward_mode="unrolled", on_failure="ignore")
+    model, x, z0 = Eignn(3, 4, 2, solve_mode=mode, config=config), torch.randn(8, 3), torch.randn(8, 4)
+    expected = z0
+    for _ in range(2):
+        expected = 0.8 * ring(8) @ expected @ model.channel_operator() + model.source(x)
+    result = model(x, ring(8), z0=z0, return_result=True)
+    assert_same_with_gradients(result.state, expected, model.factor)
+    assert result.solve_mode == "iterative"
+
+
+@pytest.mark.parametrize("mode", ["auto", *MODES])
+def test_with_fast_paths_off_there_is_no_closed_form_or_series(mode):
+    with fast_paths_off():
+        result = Eignn(3, 4, 2, solve_mode=mode)(torch.randn(8, 3), ring(8), return_result=True)
+        result.output.sum().backward()
+    assert result.solve_mode == "iterative"
+    assert min(result.solver_result.iterations, result.solver_result.backward.iterations) > 3
+
+
+def test_a_pruned_factor_is_read_as_it_is_now():
+    model, x = Mgnni(3, 4, 2), torch.randn(8, 3)
+    prune.l1_unstructured(model.factors, "0", 0.3)
+    stored, mask = getattr(model.factors, "0_orig"), getattr(model.factors, "0_mask")
+    stored.data.normal_()
+    state = model(x, ring(8), return_result=True).scale_states[0]
+    assert_same_with_gradients(state, exact(ring(8), stored * mask, 0.8, model.source(x)), stored)
 
 
 def test_any_start_gives_the_same_answer():
@@ -212,22 +234,6 @@ def test_low_precision(model_class):
     mixed.sum().backward()
     for output in (mixed, model.bfloat16()(x.bfloat16(), edges)):
         assert_close(output.float(), expected, rtol=0.05, atol=0.05)
-
-
-@pytest.mark.parametrize("hops", [1, 2, 3])
-def test_a_series_spends_its_terms_on_the_slow_columns(hops, monkeypatch):
-    operator, values, gains = 2 * ring(12), torch.randn(12, 48), torch.tensor([0.001] * 47 + [0.9]) / 2**hops
-    systems = torch.eye(12) - gains[:, None, None] * operator.matrix_power(hops)
-    widths, terms = [], []
-    matrix = SimpleNamespace(times=lambda z, rows: widths.append(z.shape[1]) or operator @ z)
-    monkeypatch.setattr("silva_networks.operators.series._WORTH_NARROWING", 0)
-    for symmetric in (True, False):
-        solution = Series(gains, 2.0, hops, symmetric)(matrix, values.clone(), 1e-10)
-        assert_close(solution, torch.linalg.solve(systems, values.T).T)
-        assert sum(widths) < 0.5 * 48 * len(widths)
-        terms.append(len(widths))
-        widths.clear()
-    assert terms[1] > 3 * terms[0]
 
 
 def test_a_gamma_at_its_upper_limit_still_converges():

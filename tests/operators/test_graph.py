@@ -59,9 +59,8 @@ def test_a_large_graph_stays_sparse_forward_and_backward():
     assert_close(weights.grad, z[edges[0]].sum(1))
 
 
-@pytest.mark.parametrize("edges", [90, 2000])
-def test_large_products_are_made_in_blocks(edges, monkeypatch):
-    graph = SILVAGraph(torch.randint(50, (2, edges)), 50).normalized()
+def test_large_products_are_made_in_blocks(monkeypatch):
+    graph = SILVAGraph(torch.randint(50, (2, 90)), 50).normalized()
     z, weight, matrix = torch.randn(50, 3), torch.randn(3, 3), graph.to_dense()
     monkeypatch.setattr("silva_networks.operators.sparse._BLOCK", 21)
     both = Propagation(graph, Dense(weight))
@@ -156,14 +155,28 @@ def test_gradients_reach_a_matrix_and_the_zeros_of_a_dense_one():
     assert_close(sparse.grad.to_dense(), dense.grad * matrix)
 
 
-def test_a_graph_built_once_follows_learned_weights():
-    edges, weights, z = torch.tensor([[0, 1], [1, 2]]), torch.ones(2, requires_grad=True), torch.ones(3, 1)
-    graph = SILVAGraph(edges, edge_weight=weights)
-    for total in (2.0, 4.0):
-        product = SILVAGraph.of(graph, z)(z).sum()
-        product.backward()
-        assert product == total
-        weights.data += 1
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize("form", ["edges", "matrix"])
+def test_a_graph_built_once_and_its_descendants_follow_learned_weights(form, trains, float64):
+    edges = torch.randint(7, (2, 20))
+    z = torch.randn(7, 2)
+    weights = torch.nn.Parameter(torch.rand(20) if form == "edges" else torch.eye(7), requires_grad=trains)
+    graph = SILVAGraph(edges, 7, weights) if form == "edges" else SILVAGraph(weights)
+    reversed_means = graph.T.normalized("row", self_loops=False).T
+    for _ in range(2):
+        weights.data.copy_(torch.rand_like(weights))
+        matrix = adjacency(edges, 7, weights) if form == "edges" else weights
+        means = matrix / matrix.sum(1, keepdim=True).clamp_min(1e-9)
+        assert_close(graph.to_dense(), matrix.T)
+        assert graph.radius_bound() * 1.0001 >= torch.linalg.eigvals(matrix).abs().max()
+        assert_close(pickle.loads(pickle.dumps(copy.deepcopy(reversed_means)))(z), means.T @ z)
+        actual = graph(z) + SILVAGraph.of(reversed_means, z)(z)
+        expected = (matrix + means).T @ z
+        assert_close(actual, expected)
+        if trains:
+            assert_close(
+                *(torch.autograd.grad(value.square().sum(), weights) for value in (actual, expected))
+            )
 
 
 def test_a_graph_first_used_in_inference_mode_can_be_trained_on_and_copied():

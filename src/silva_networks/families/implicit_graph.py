@@ -2,46 +2,100 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from .._torch.modes import uncompiled
-from ..operators.graph import NORMALIZATIONS, Graph, Propagation, SILVAGraph, check_features, graph_problem
-from ..operators.layer import Activation, initial_state, is_plain
+from .._torch.sharding import check_local
+from ..operators.gate import can_bypass, current_weight, is_inherited, is_linear
+from ..operators.graph import (
+    NORMALIZATIONS,
+    Graph,
+    Propagation,
+    SILVAGraph,
+    check_features,
+    graph_problem,
+    independent_graphs,
+)
+from ..operators.layer import Activation, has_unit_slopes, initial_state
 from ..operators.linear import Dense, spectral_norm
-from ..operators.pooling import POOLINGS, TASKS, check_batch, pool
+from ..operators.pooling import POOLINGS, TASKS, pool
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
-from ..solvers.config import SolverConfig, resolve_config
+from ..solvers.config import SolverConfig
 from ..solvers.problem import Problem
-from ..solvers.solve import solve
+from .base import EquilibriumModule
 from .outputs import EquilibriumOutput
 
 
 @dataclass
 class SILVAGraphEquilibriumOutput(EquilibriumOutput):
-    """Adds, for each node, the factor s ≤ 1 that W was given, and the certificate 1 − s·ρ(|P|)·‖W‖₂
-    at the worst node. Both are None if the map is not the library's own."""
+    """What `SILVAImplicitGraphNetwork` returns with `return_result=True`.
+
+    Attributes:
+        output: The prediction, with one row a node, or one a graph for `task="graph"`.
+        state: The equilibrium Z, of shape (nodes, state_dim).
+        solver_result: How the solve went.
+        recurrent_scale: Shape (nodes,): the factor s ≤ 1 that W was given. None if it was not rescaled.
+        contraction_certificate: 1 − s·ρ(|P|)·‖W‖₂ at the worst node; if it is positive there is one
+            solution. None unless the map is the library's own, with an `nn.Linear` that has no
+            subclass or hook (it may be pruned or parametrised) and an activation whose slopes lie
+            between 0 and 1.
+
+    Example:
+        >>> model = SILVAImplicitGraphNetwork(3, 8, 2)
+        >>> result = model(torch.randn(10, 3), torch.randint(10, (2, 30)), return_result=True)
+        >>> bool(result.contraction_certificate > 0)
+        True
+    """
 
     recurrent_scale: Tensor | None
     contraction_certificate: Tensor | None
 
 
-class SILVAImplicitGraphNetwork(nn.Module):
-    """Z = activation(P·state_projection(Z) + input_projection(X)), followed by a readout.
+class _Terms(NamedTuple):
+    """The parts of the equation that are the same at every step."""
 
-    There is one solution if ρ(|P|)·‖W‖₂ < 1 and the activation does not expand distances. Each
-    forward pass scales W down as far as that needs, so no call is due after the optimiser's step.
+    injection: Tensor
+    graph: SILVAGraph
+    scale: Tensor | None = None  # One number, or one a node.
+    weight: Tensor | None = None
+    gain: Tensor | None = None  # ρ(|P|)·‖W‖₂, after scaling.
+
+
+class SILVAImplicitGraphNetwork(EquilibriumModule):
+    """Z = activation(s·P·state_projection(Z) + input_projection(X)), followed by a readout.
+
+    There is one solution if s·ρ(|P|)·‖W‖₂ < 1 and the activation does not expand distances. Each
+    forward pass chooses s ≤ 1 to ensure that, so nothing needs calling after the optimiser's step.
 
     Args:
+        in_dim: Features of each node.
+        state_dim: Channels of the state.
+        out_dim: Channels of the prediction.
         task: `node`, or `graph` to pool each graph's nodes before the readout.
-        normalization: P is the adjacency with self-loops, normalised `symmetric`ally or by `row`;
-            or with `none` the adjacency as given.
-        state_projection: W. Only an `nn.Linear` is rescaled.
+        pooling: `mean`, `sum` or `max`.
+        normalization: P is the adjacency with self-loops, under a `symmetric` or `row`
+            normalisation. With `none` it is the adjacency as given.
+        activation: Applied to each node's channels.
+        input_projection: B. By default linear.
+        state_projection: W. By default linear, with no bias. Only an `nn.Linear`, or a subclass of
+            it, is rescaled.
         transition_module: Replaces the whole map, as `module(z, x, edge_index, edge_weight)`.
-        max_gain: The limit on ρ(|P|)·‖W‖₂. Nearer 1, messages travel further and solves take longer.
+        readout: From the state to the prediction. By default linear.
+        config: How to solve and differentiate.
+        max_gain: The limit on s·ρ(|P|)·‖W‖₂. Nearer 1, messages travel further and solves take longer.
+
+    Raises:
+        ValueError: An option is invalid, or `transition_module` comes with a projection.
+
+    Example:
+        >>> model = SILVAImplicitGraphNetwork(in_dim=3, state_dim=16, out_dim=2)
+        >>> model(torch.randn(10, 3), torch.randint(10, (2, 30))).shape
+        torch.Size([10, 2])
     """
 
     def __init__(
@@ -61,7 +115,7 @@ class SILVAImplicitGraphNetwork(nn.Module):
         config: SolverConfig | None = None,
         max_gain: float = 0.99,
     ) -> None:
-        super().__init__()
+        super().__init__(config)
         check_counts(in_dim=in_dim, state_dim=state_dim, out_dim=out_dim)
         check_choice("task", task, TASKS)
         check_choice("pooling", pooling, POOLINGS)
@@ -74,14 +128,49 @@ class SILVAImplicitGraphNetwork(nn.Module):
                 state_projection = nn.Linear(state_dim, state_dim, bias=False)
         elif input_projection is not None or state_projection is not None:
             raise ValueError("transition_module replaces both projections; give it or them, not both.")
-        self.in_dim, self.state_dim, self.out_dim = in_dim, state_dim, out_dim
-        self.task, self.pooling, self.normalization = task, pooling, normalization
-        self.activation, self.max_gain = activation, max_gain
+        self.in_dim = in_dim
+        self.state_dim = state_dim
+        self.out_dim = out_dim
+        self.task = task
+        self.pooling = pooling
+        self.normalization = normalization
+        self.activation = activation
+        self.max_gain = max_gain
         self.input_projection: Any = input_projection
         self.state_projection: Any = state_projection
         self.transition_module = transition_module
         self.readout = nn.Linear(state_dim, out_dim) if readout is None else readout
-        self.config = resolve_config(config)
+
+    def equation(self, z: Tensor, injection: Tensor, graph: SILVAGraph, scale: Tensor | None) -> Tensor:
+        """The map, given B(X), the normalised graph P, and s as one number or one a node."""
+        messages = graph(self.state_projection(z))
+        if scale is not None:
+            messages = scale[..., None].to(messages.dtype) * messages
+        return self.activation(messages + injection)
+
+    @overload
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Graph,
+        *,
+        edge_weight: Tensor | None = ...,
+        batch: Tensor | None = ...,
+        z0: Tensor | None = ...,
+        return_result: Literal[False] = ...,
+    ) -> Tensor: ...
+
+    @overload
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Graph,
+        *,
+        edge_weight: Tensor | None = ...,
+        batch: Tensor | None = ...,
+        z0: Tensor | None = ...,
+        return_result: Literal[True],
+    ) -> SILVAGraphEquilibriumOutput: ...
 
     @uncompiled
     def forward(
@@ -93,16 +182,41 @@ class SILVAImplicitGraphNetwork(nn.Module):
         batch: Tensor | None = None,
         z0: Tensor | None = None,
         return_result: bool = False,
-    ) -> Any:
-        problem, scale, gain = self._problem(x, edge_index, edge_weight, batch, z0)
-        result = solve(problem, self.config)
+    ) -> Tensor | SILVAGraphEquilibriumOutput:
+        """Solves for the nodes' states and reads out the prediction.
+
+        Args:
+            x: Shape (nodes, in_dim).
+            edge_index: Shape (2, edges), with the sources in row 0; or a matrix, or a `SILVAGraph`.
+            edge_weight: Shape (edges,). By default 1.
+            batch: Shape (nodes,): each node's graph. Each graph then converges and is reported on its own.
+            z0: Shape (nodes, state_dim): where to start.
+            return_result: Whether to return the state, the solve and the certificate too.
+
+        Returns:
+            Shape (nodes, out_dim), or (graphs, out_dim) for `task="graph"`; or a
+            `SILVAGraphEquilibriumOutput`.
+
+        Raises:
+            ValueError: An input has the wrong shape, or the graph is invalid.
+            ConvergenceError: The solve failed.
+        """
+        check_features("x", x, self.input_projection)
+        terms = None
+        if self.transition_module is None and is_inherited(self.transition, _Network.transition):
+            graph = SILVAGraph.of(edge_index, x, edge_weight)
+            graphs = independent_graphs(batch, graph, x)
+            terms = self._prepare(x, graph, graphs)
+            problem = self._problem(terms, z0)
+        else:
+            graphs = independent_graphs(batch, edge_index, x)
+            start = initial_state(z0, x.new_empty(x.shape[0], self.state_dim))
+            problem = Problem(lambda z: self.transition(z, x, edge_index, edge_weight, batch), start)
+        result = self.solve(replace(problem, sample_index=graphs))
         output = self.readout(result.z if self.task == "node" else pool(result.z, batch, self.pooling))
         if not return_result:
             return output
-        if scale is None or gain is None:
-            return SILVAGraphEquilibriumOutput(output, result.z, result, None, None)
-        scale, worst = scale.detach(), (scale * gain).detach().amax() if x.shape[0] else gain.new_zeros(())
-        return SILVAGraphEquilibriumOutput(output, result.z, result, scale.expand(x.shape[0]), 1 - worst)
+        return SILVAGraphEquilibriumOutput(output, result.z, result, *self._scale_and_certificate(terms))
 
     def transition(
         self,
@@ -112,13 +226,22 @@ class SILVAImplicitGraphNetwork(nn.Module):
         edge_weight: Tensor | None = None,
         batch: Tensor | None = None,
     ) -> Tensor:
-        """One application of the map that `forward` solves."""
-        problem = self._problem(x, edge_index, edge_weight, batch, z)[0]
-        return problem.map(problem.start, *problem.args)
+        """One application to the state `z` of the map that `forward` solves for these inputs."""
+        check_features("x", x, self.input_projection)
+        check_shape("z", z, x.shape[0], self.state_dim)
+        if self.transition_module is not None:
+            return self.transition_module(z, x, edge_index, edge_weight)
+        graph = SILVAGraph.of(edge_index, x, edge_weight)
+        terms = self._prepare(x, graph, independent_graphs(batch, graph, x))
+        return self.equation(z, terms.injection, terms.graph, terms.scale)
 
     @torch.no_grad()
     def project_recurrent_norm(self, max_norm: float = 0.99) -> None:
-        """Scale the stored W down to a 2-norm of at most `max_norm`. Training does not need this."""
+        """Scales the stored W down to a 2-norm of at most `max_norm`. Training does not need this.
+
+        Raises:
+            TypeError: W is not a stored matrix, because it is pruned, for example.
+        """
         check_number("max_norm", max_norm)
         weight = getattr(self.state_projection, "weight", None)
         if not isinstance(weight, nn.Parameter) or weight.ndim != 2:
@@ -127,35 +250,51 @@ class SILVAImplicitGraphNetwork(nn.Module):
             )
         weight.div_((spectral_norm(weight) / max_norm).clamp_min(1))
 
-    def _problem(
-        self, x: Tensor, edges: Graph, edge_weight: Tensor | None, batch: Tensor | None, z0: Tensor | None
-    ) -> tuple[Problem, Tensor | None, Tensor | None]:
-        """The problem, W's scale, and ρ(|P|)·‖W‖₂ before that scale."""
-        check_features("x", x, self.input_projection)
-        check_batch(batch, x.shape[0])
-        if (module := self.transition_module) is not None:
-            start = initial_state(z0, x.new_empty(x.shape[0], self.state_dim))
-            return Problem(lambda z: module(z, x, edges, edge_weight), start), None, None
-        injection, projection = self.input_projection(x), self.state_projection
+    def _prepare(self, x: Tensor, graph: SILVAGraph, graphs: Tensor | None) -> _Terms:
+        injection = self.input_projection(x)
         check_shape("input_projection(x)", injection, x.shape[0], self.state_dim)
-        graph = SILVAGraph.of(edges, injection, edge_weight).normalized(self.normalization)
-        scale = gain = None
-        if isinstance(projection, nn.Linear):
-            # Each graph of a batch has its own radius, so that none depends on the others.
-            radius = graph.radius_bound(batch if self.normalization == "none" else None)
-            gain = radius * spectral_norm(projection.weight)
-            scale = self.max_gain / gain.clamp_min(self.max_gain)
-        if scale is not None and is_plain(projection, nn.Linear) and projection.bias is None:
-            weight = projection.weight
-            if scale.ndim == 0:
-                weight = scale * weight
-            else:
-                graph = graph.with_values(graph.values * scale.index_select(0, graph.ends[0]))
-            recurrence = Propagation(graph, Dense(weight))
-            return graph_problem(recurrence, self.activation, injection, z0, self.config), scale, gain
+        graph = SILVAGraph.of(graph, injection).normalized(self.normalization)
+        if not isinstance(self.state_projection, nn.Linear):
+            return _Terms(injection, graph)
+        weight = _matrix_of(self.state_projection)
+        # Each graph of a batch has its own radius, so that none depends on the others.
+        gain = graph.radius_bound(graphs if self.normalization == "none" else None) * spectral_norm(weight)
+        scale = self.max_gain / gain.clamp_min(self.max_gain)
+        return _Terms(injection, graph, scale, weight, scale * gain)
 
-        def transition(z: Tensor) -> Tensor:
-            messages = graph(projection(z))
-            return self.activation(injection + (messages if scale is None else scale[..., None] * messages))
+    def _problem(self, terms: _Terms, z0: Tensor | None) -> Problem:
+        injection, graph, scale, weight, _ = terms
+        is_matrix = is_linear(self.state_projection) and self.state_projection.bias is None
+        if not (is_matrix and can_bypass(self.equation, _Network.equation, traceable=True)):
+            return Problem(lambda z: self.equation(z, injection, graph, scale), initial_state(z0, injection))
+        # The fast form folds s into W, or into the graph if it differs between nodes.
+        assert scale is not None
+        assert weight is not None
+        if scale.ndim == 0:
+            weight = scale * weight
+        else:
+            graph = graph.with_values(graph.values * scale.index_select(0, graph.ends[0]))
+        return graph_problem(Propagation(graph, Dense(weight)), self.activation, injection, z0)
 
-        return Problem(transition, initial_state(z0, injection)), scale, gain
+    def _scale_and_certificate(self, terms: _Terms | None) -> tuple[Tensor | None, Tensor | None]:
+        if terms is None or terms.scale is None or terms.gain is None:
+            return None, None
+        scale = terms.scale.detach().expand(terms.injection.shape[0])
+        is_own_map = is_linear(self.state_projection) and is_inherited(self.equation, _Network.equation)
+        if not (is_own_map and has_unit_slopes(self.activation, terms.injection.new_empty(self.state_dim))):
+            return scale, None
+        return scale, 1 - F.pad(terms.gain.detach().flatten(), (0, 1)).amax()  # Padded, for no nodes.
+
+
+_Network = SILVAImplicitGraphNetwork
+
+
+def _matrix_of(projection: nn.Linear) -> Tensor:
+    """W as it is now. A subclass, such as a LoRA layer, is measured by applying it to the identity."""
+    check_local(projection)
+    weight = current_weight(projection)
+    if is_inherited(projection.forward, nn.Linear.forward):
+        return weight
+    basis = torch.eye(weight.shape[1] + 1, weight.shape[1], dtype=weight.dtype, device=weight.device)
+    columns = projection.forward(basis)  # The last row of `basis` is zero, and gives the bias.
+    return (columns[:-1] - columns[-1]).T

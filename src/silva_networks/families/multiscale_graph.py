@@ -4,31 +4,46 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 
 from .._torch.modes import uncompiled
-from ..operators.graph import Graph, SILVAGraph, check_features
+from ..operators.gate import can_bypass, current_weight, is_inherited
+from ..operators.graph import Graph, SILVAGraph, check_features, independent_graphs
+from ..operators.layer import initial_state
 from ..operators.propagation import LinearPropagation, as_operator, check_scales, silva_normalized_gram
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
-from ..solvers.config import SolverConfig, resolve_config
+from ..solvers.config import SolverConfig
+from ..solvers.problem import Problem
 from ..solvers.result import SolverResult, register_as_pytree
-from ..solvers.solve import solve
+from .base import EquilibriumModule
 from .outputs import Lazy
 
 
 @register_as_pytree
 @dataclass
 class SILVAMultiscaleGraphOutput:
-    """A prediction, with each scale's equilibrium and solve.
+    """What `SILVAMultiscaleGraphImplicitNetwork` returns with `return_result=True`.
 
     Attributes:
-        state: The fusion of `scale_states`, by `attention_weights`, which is (nodes, scales).
-        margins: Each scale's 1 − γρ(S)ᵐλ_max(g(Fₘ)), computed when read.
+        output: The prediction, of shape (nodes, out_dim).
+        state: The sum of `scale_states`, weighted by `attention_weights`.
+        scale_states: Each scale's equilibrium, of shape (nodes, state_dim).
+        solver_results: How each scale's solve went.
+        attention_weights: Shape (nodes, scales). Each row adds up to 1.
+        scales: The hop counts.
+        margins: Each scale's 1 − γρ(S)ᵐλ_max(g(Fₘ)), computed when read. None if a subclass
+            overrides `equation`.
+
+    Example:
+        >>> model = SILVAMultiscaleGraphImplicitNetwork(3, 8, 2, scales=(1, 2, 4))
+        >>> result = model(torch.randn(10, 3), torch.randint(10, (2, 30)), return_result=True)
+        >>> result.attention_weights.shape
+        torch.Size([10, 3])
     """
 
     output: Tensor
@@ -37,29 +52,39 @@ class SILVAMultiscaleGraphOutput:
     solver_results: tuple[SolverResult, ...]
     attention_weights: Tensor
     scales: tuple[int, ...]
-    margins: Lazy[Tensor]
+    margins: Lazy[Tensor | None]
 
     margins = Lazy()
 
 
-def _margins(equations: Sequence[LinearPropagation]) -> Tensor:
-    return torch.stack([equation.margin() for equation in equations])
-
-
-class SILVAMultiscaleGraphImplicitNetwork(nn.Module):
+class SILVAMultiscaleGraphImplicitNetwork(EquilibriumModule):
     """One linear graph equilibrium for each hop count in `scales`, fused at each node, then a readout.
 
-    S is a dense, COO or CSR matrix, used as given; or an `edge_index`, which is normalised
-    symmetrically with self-loops; or a `SILVAGraph` of either. A graph on which a scale does not
-    converge is refused.
+    Scale m solves Zₘ = γ(Sᵀ)ᵐZₘ g(Fₘ) + source(X), where g is `silva_normalized_gram`. On a
+    normalised graph each converges for any weights. A graph on which one may not is refused.
 
     Args:
+        in_dim: Features of each node.
+        state_dim: Channels of each scale's state.
+        out_dim: Channels of the prediction.
+        scales: Distinct hop counts m.
         gamma: The share that each step passes on, in [0, 1).
+        source: From the features to the injection. By default linear.
         graph_source: An injection that sees the graph, in place of `source`. It is called with the
             `inputs` and `graph_operator` that `forward` was given.
+        readout: From the fused state to the prediction. By default linear.
         fusion: `attention` weighs the scales by softmaxₘ(qᵀtanh(Wₐzₘ + bₐ)); `mean` weighs them equally.
-        attention_dim: The size of q; by default `state_dim`.
+        attention_dim: The size of q. By default `state_dim`.
         gram_epsilon: The ε in g(F) = FᵀF / (‖FᵀF‖_F + ε).
+        config: How to solve and differentiate.
+
+    Raises:
+        ValueError: An option is invalid, or two options conflict.
+
+    Example:
+        >>> model = SILVAMultiscaleGraphImplicitNetwork(in_dim=3, state_dim=16, out_dim=2)
+        >>> model(torch.randn(10, 3), torch.randint(10, (2, 30))).shape
+        torch.Size([10, 2])
     """
 
     def __init__(
@@ -78,7 +103,7 @@ class SILVAMultiscaleGraphImplicitNetwork(nn.Module):
         gram_epsilon: float = 1e-12,
         config: SolverConfig | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(config)
         width = state_dim if attention_dim is None else attention_dim
         check_counts(in_dim=in_dim, state_dim=state_dim, out_dim=out_dim, attention_dim=width)
         check_number("gamma", gamma, 0, 1, closed="low")
@@ -89,8 +114,12 @@ class SILVAMultiscaleGraphImplicitNetwork(nn.Module):
             raise ValueError("graph_source takes the place of source; give one of them, not both.")
         if fusion == "mean" and attention_dim is not None:
             raise ValueError("attention_dim belongs to fusion='attention'; leave it out with fusion='mean'.")
-        self.in_dim, self.state_dim, self.out_dim = in_dim, state_dim, out_dim
-        self.gamma, self.fusion, self.gram_epsilon = float(gamma), fusion, gram_epsilon
+        self.in_dim = in_dim
+        self.state_dim = state_dim
+        self.out_dim = out_dim
+        self.gamma = float(gamma)
+        self.fusion = fusion
+        self.gram_epsilon = gram_epsilon
         self.factors = nn.ParameterList(
             nn.init.xavier_uniform_(torch.empty(state_dim, state_dim)) for _ in self.scales
         )
@@ -100,7 +129,37 @@ class SILVAMultiscaleGraphImplicitNetwork(nn.Module):
         if fusion == "attention":
             self.attention_projection = nn.Linear(state_dim, width)
             self.attention_query = nn.Parameter(torch.randn(width) / math.sqrt(width))
-        self.config = resolve_config(config)
+        self.register_load_state_dict_pre_hook(_skip_unused_weights)
+
+    def equation(
+        self, z: Tensor, injection: Tensor, graph: SILVAGraph, channels: Tensor, hops: int
+    ) -> Tensor:
+        """One scale's map, given source(X), the graph (which applies Sᵀ), and γ·g(Fₘ) as `channels`."""
+        for _ in range(hops):
+            z = graph(z)
+        return z @ channels + injection
+
+    @overload
+    def forward(
+        self,
+        inputs: Tensor,
+        graph_operator: Graph,
+        *,
+        batch: Tensor | None = ...,
+        initial_states: Sequence[Tensor | None] | None = ...,
+        return_result: Literal[False] = ...,
+    ) -> Tensor: ...
+
+    @overload
+    def forward(
+        self,
+        inputs: Tensor,
+        graph_operator: Graph,
+        *,
+        batch: Tensor | None = ...,
+        initial_states: Sequence[Tensor | None] | None = ...,
+        return_result: Literal[True],
+    ) -> SILVAMultiscaleGraphOutput: ...
 
     @uncompiled
     def forward(
@@ -108,9 +167,27 @@ class SILVAMultiscaleGraphImplicitNetwork(nn.Module):
         inputs: Tensor,
         graph_operator: Graph,
         *,
+        batch: Tensor | None = None,
         initial_states: Sequence[Tensor | None] | None = None,
         return_result: bool = False,
-    ) -> Any:
+    ) -> Tensor | SILVAMultiscaleGraphOutput:
+        """Solves each scale, fuses the states and reads out the prediction.
+
+        Args:
+            inputs: Shape (nodes, in_dim).
+            graph_operator: S: a dense, COO or CSR matrix, used as given; or an `edge_index`, which is
+                normalised symmetrically with self-loops; or a `SILVAGraph` of either.
+            batch: Shape (nodes,): each node's graph. Each graph then converges and is reported on its own.
+            initial_states: For each scale, None or a start of shape (nodes, state_dim).
+            return_result: Whether to return the states, the solves and the margins too.
+
+        Returns:
+            Shape (nodes, out_dim), or a `SILVAMultiscaleGraphOutput`.
+
+        Raises:
+            ValueError: An input has the wrong shape, or a margin is not positive.
+            ConvergenceError: A solve failed.
+        """
         starts = [None] * len(self.scales) if initial_states is None else initial_states
         if len(starts) != len(self.scales):
             raise ValueError(f"initial_states must hold {len(self.scales)} states; got {len(starts)}.")
@@ -121,14 +198,11 @@ class SILVAMultiscaleGraphImplicitNetwork(nn.Module):
             injection = self.source(inputs)
         check_shape("The source's output", injection, "nodes", self.state_dim)
         graph = as_operator(SILVAGraph.of(graph_operator, injection))
-        equations = [
-            LinearPropagation(graph, self.gamma * silva_normalized_gram(factor, self.gram_epsilon), hops)
-            for factor, hops in zip(self.factors, self.scales, strict=True)
-        ]
-        results = tuple(
-            solve(equation.problem(injection, z0, self.config, closed=False), self.config)
-            for equation, z0 in zip(equations, starts, strict=True)
+        graphs = independent_graphs(batch, graph, injection)
+        problems, propagations = zip(
+            *(self._problem(index, injection, graph, z0) for index, z0 in enumerate(starts)), strict=True
         )
+        results = tuple(self.solve(replace(problem, sample_index=graphs)) for problem in problems)
         states = tuple(result.z for result in results)
         weights = self._weights(states)
         state = weights[:, :1] * states[0]
@@ -137,8 +211,24 @@ class SILVAMultiscaleGraphImplicitNetwork(nn.Module):
         output = self.readout(state)
         if not return_result:
             return output
-        margins: Any = partial(_margins, equations)
+        margins: Any = partial(_margins, propagations) if all(propagations) else None
         return SILVAMultiscaleGraphOutput(output, state, states, results, weights, self.scales, margins)
+
+    def _problem(
+        self, index: int, injection: Tensor, graph: SILVAGraph, z0: Tensor | None
+    ) -> tuple[Problem, LinearPropagation | None]:
+        """One scale's problem, and its checked equation unless that is overridden."""
+        factor = current_weight(self.factors, str(index))  # A list is never called, so its hooks never run.
+        channels = self.gamma * silva_normalized_gram(factor, self.gram_epsilon)
+        hops = self.scales[index]
+        own_equation = SILVAMultiscaleGraphImplicitNetwork.equation
+        propagation = None
+        if is_inherited(self.equation, own_equation):
+            propagation = LinearPropagation(graph, channels, hops)
+            if can_bypass(self.equation, own_equation, traceable=True):
+                return propagation.problem(injection, z0, self.config), propagation
+        start = initial_state(z0, injection)
+        return Problem(lambda z: self.equation(z, injection, graph, channels, hops), start), propagation
 
     def _weights(self, states: Sequence[Tensor]) -> Tensor:
         if self.fusion == "mean":
@@ -146,10 +236,14 @@ class SILVAMultiscaleGraphImplicitNetwork(nn.Module):
         scores = [self.attention_projection(state).tanh() @ self.attention_query for state in states]
         return torch.stack(scores).softmax(0).T  # A softmax along a short last axis is far slower.
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """`silva-networks` also stores the weights of the parts that these options leave unused."""
-        unused = {"source.": self.graph_source is not None, "attention_": self.fusion == "mean"}
-        names = tuple(prefix + name for name, absent in unused.items() if absent)
-        for key in [key for key in state_dict if key.startswith(names)]:
-            del state_dict[key]
-        super()._load_from_state_dict(state_dict, prefix, *args)
+
+def _margins(propagations: Sequence[LinearPropagation]) -> Tensor:
+    return torch.stack([propagation.margin() for propagation in propagations])
+
+
+def _skip_unused_weights(model: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Checkpoints of `silva-networks` also hold the weights of parts that the options leave unused."""
+    unused = {"source.": model.graph_source is not None, "attention_": model.fusion == "mean"}
+    names = tuple(prefix + name for name, absent in unused.items() if absent)
+    for key in [key for key in state_dict if key.startswith(names)]:
+        del state_dict[key]

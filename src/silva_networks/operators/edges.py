@@ -1,10 +1,11 @@
-"""From each form in which a graph may be given to a checked list of edges."""
+"""Reads each form in which a graph may be given into a checked list of edges."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from .._torch.graphs import assert_when_run, to_coo
 from .._torch.modes import is_transformed, largest, unwrapped
 from ..solvers.checks import check_counts, check_shape
 from .linear import at_least_float32
@@ -13,7 +14,7 @@ from .linear import at_least_float32
 def refuse(bad: Tensor, message: str) -> None:
     """Raise `ValueError` if any of `bad` is true. An exported program checks when it runs."""
     if torch.compiler.is_exporting():
-        torch._assert_async(~bad.any(), message)
+        assert_when_run(~bad.any(), message)
     elif largest(bad.any()):
         raise ValueError(message)
 
@@ -28,13 +29,14 @@ def read_edges(
         )
     if num_nodes is not None and not isinstance(num_nodes, torch.SymInt):
         check_counts(0, num_nodes=num_nodes)
-    integers = graph.layout == torch.strided and graph.dtype in (torch.int32, torch.int64)
-    if integers and not (graph.ndim == 2 and graph.shape[0] == graph.shape[1] != 2):
+    has_indices = graph.layout == torch.strided and graph.dtype in (torch.int32, torch.int64)
+    # Square integers are an adjacency matrix, except that 2 × 2 ones are two edges.
+    if has_indices and not (graph.ndim == 2 and graph.shape[0] == graph.shape[1] != 2):
         num_nodes = _count_nodes(graph, num_nodes)
         weights = None if edge_weight is None else read_values("edge_weight", edge_weight, graph.shape[1])
         return True, num_nodes, graph, weights
     _check_matrix(graph, num_nodes, edge_weight)
-    return False, len(graph), *matrix_entries(graph)
+    return False, len(graph), *_matrix_entries(graph)
 
 
 def read_values(name: str, per_edge: Tensor, count: int) -> Tensor:
@@ -74,13 +76,14 @@ def _check_matrix(matrix: Tensor, num_nodes: int | None, edge_weight: Tensor | N
         raise ValueError("edge_weight goes with an edge_index; an adjacency matrix has its own weights.")
 
 
-def matrix_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def _matrix_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """A matrix's edges and weights. The zeros of a dense matrix count if they may need a derivative."""
     if matrix.layout != torch.strided:
         edges, weights = _sparse_entries(matrix)
     elif matrix.requires_grad or is_transformed():
         nodes = torch.arange(len(matrix), device=matrix.device)
-        edges, weights = torch.cartesian_prod(nodes, nodes).T, matrix.flatten()
+        edges = torch.cartesian_prod(nodes, nodes).T
+        weights = matrix.flatten()
     else:
         edges = matrix.nonzero().T
         weights = matrix[edges[0], edges[1]]
@@ -90,8 +93,5 @@ def matrix_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def _sparse_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
     if torch.compiler.is_exporting():
         raise NotImplementedError("A sparse matrix cannot be exported; give SILVAGraph(matrix) in its place.")
-    if unwrapped(matrix) is matrix:
-        with torch._C._DisableFuncTorch():  # torch.func cannot wrap a CSR matrix.
-            matrix = matrix.to_sparse_coo()
-    entries = matrix.coalesce()
+    entries = to_coo(matrix).coalesce()
     return entries.indices(), entries.values()

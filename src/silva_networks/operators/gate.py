@@ -60,7 +60,12 @@ def is_unmodified(part: object, expected: Expected, *, recurse: bool = True) -> 
     if isinstance(expected, tuple):
         modules = part if isinstance(part, tuple) else (part,)
         return fingerprint(*modules) == expected and all(map(_is_untouched_throughout, modules))
-    return expected is not None and getattr(part, "__func__", None) is expected
+    return is_inherited(part, expected)
+
+
+def is_inherited(method: object, function: object) -> bool:
+    """Whether the bound `method` is `function`, not an override. Hooks cannot change a plain method."""
+    return function is not None and getattr(method, "__func__", None) is function
 
 
 def is_linear(module: object) -> bool:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._torch.kernels import product
-from .._torch.modes import full_precision, is_transformed, largest
+from .._torch.modes import is_transformed, largest
 from .._torch.modules import version
 from ..solvers.products import pullback
 
@@ -85,33 +85,6 @@ class Dense(LinearMap):
         if is_large(z) and z.dtype == self._right.dtype == offset.dtype:
             return self(z).add_(offset)
         return product(z, self._right, offset)
-
-
-class LowRank(LinearMap):
-    """shift·I + left·rightᵀ along the last axis of a matrix, without forming it."""
-
-    def __init__(self, shift: float, left: Tensor, right: Tensor) -> None:
-        self.shift = shift
-        self.left = left
-        self.right = right
-
-    def __call__(self, z: Tensor) -> Tensor:
-        return torch.addmm(z, z @ self.right, self.left.t(), beta=self.shift)
-
-    @property
-    def T(self) -> LowRank:
-        return LowRank(self.shift, self.right, self.left)
-
-    @torch.no_grad()
-    def core(self) -> Tensor:
-        """A small matrix with the same singular values and field of values, if `left` and `right`
-        span one subspace: the map on that subspace and on one direction outside it."""
-        left = at_least_float32(self.left)
-        right = at_least_float32(self.right)
-        basis = with_cpu_fallback(lambda m: torch.linalg.qr(m).Q, torch.cat((right, right[:, :1]), 1))
-        with full_precision(left.device):
-            core = (basis.T @ left) @ (right.T @ basis)
-        return add_identity_(core, self.shift)
 
 
 class Sum(LinearMap):

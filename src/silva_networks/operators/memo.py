@@ -1,4 +1,4 @@
-"""What is kept of a graph between calls. Contents are compared, so nothing kept can go stale."""
+"""Caches of what is derived from a graph. They compare contents, so they cannot go stale."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._torch.graphs import stored_entries
 from .._torch.modes import is_transformed
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ _DENSE_NODES = 2048  # A larger dense matrix is not worth a copy.
 _memos = WeakIdKeyDictionary()
 
 
-class kept(cached_property[T]):
+class cached_tensors(cached_property[T]):
     """A cached property that autograd can still use if it was first read in inference mode."""
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -30,32 +31,36 @@ class kept(cached_property[T]):
 
 
 class Memo(dict[Hashable, Any]):
-    def recall(self, key: Hashable, build: Callable[[], T], *given: object) -> T:
-        """`build()`, or its last result under `key` if `given` is constant and has the same contents."""
-        if is_transformed() or any(getattr(part, "requires_grad", False) for part in given):
+    """The last result for each key, with a copy of the inputs that it was built from."""
+
+    def recall(self, key: Hashable, build: Callable[[], T], *inputs: object) -> T:
+        """`build()`, or its last result if `inputs` need no gradient and have the same contents."""
+        if is_transformed() or any(getattr(part, "requires_grad", False) for part in inputs):
             return build()
         entry = self.get(key)
-        if entry is None or not all(map(_same, given, entry[1])):
+        if entry is None or not all(map(_same, inputs, entry[1])):
             with torch.inference_mode(False):
-                entry = self[key] = build(), [p.clone() if isinstance(p, Tensor) else p for p in given]
+                entry = build(), [part.clone() if isinstance(part, Tensor) else part for part in inputs]
+            self[key] = entry
         return entry[0]
 
 
 def converted(graph: Any, convert: Callable[[], T], nodes: int) -> T:
-    """`convert()`, which is kept until the tensor `graph` changes or dies, or a few others have come."""
+    """`convert()`, cached until the tensor `graph` changes or is freed, or a few others have come."""
     if is_transformed() or not isinstance(graph, Tensor) or graph.requires_grad:
         return convert()
     if graph.layout == torch.sparse_csr:
         contents: tuple[Tensor, ...] = (graph.crow_indices(), graph.col_indices(), graph.values())
     elif graph.is_sparse:
-        contents = (graph._indices(), graph._values())
+        contents = stored_entries(graph)
     elif graph.layout == torch.strided and graph.ndim == 2 and len(graph) <= _DENSE_NODES:
         contents = (graph,)
     else:
         return convert()
     memo = _memos.setdefault(graph, Memo())
-    for old in _memos.keyrefs()[:-_RECENT_TENSORS]:
-        _memos.data.pop(old, None)
+    for reference in _memos.keyrefs()[:-_RECENT_TENSORS]:
+        if (old := reference()) is not None:
+            _memos.pop(old, None)
     return memo.recall("graph", convert, nodes, graph.shape, *contents)
 
 

@@ -1,4 +1,4 @@
-"""From nodes to graphs, for a batch of graphs stored as one."""
+"""Pools nodes into graphs, for a batch of graphs stored as one."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ POOLINGS = ("mean", "sum", "max")
 
 
 def check_batch(batch: Tensor | None, nodes: int) -> None:
+    """`batch`, if given, must number each node's graph from 0."""
     if batch is None:
         return
     check_shape("batch", batch, nodes)
@@ -36,10 +37,8 @@ def pool(values: Tensor, batch: Tensor | None, pooling: str) -> Tensor:
     counts = add_up(torch.ones_like(batch), batch, graphs)[:, None]
     if pooling == "max":
         # Started from zeros, the reduction would share its gradient with them at a tie.
-        index, lowest = (
-            batch.long()[:, None].expand_as(values),
-            values.new_full((graphs, values.shape[1]), -torch.inf),
-        )
+        lowest = values.new_full((graphs, values.shape[1]), -torch.inf)
+        index = batch.long()[:, None].expand_as(values)
         return torch.where(counts > 0, lowest.scatter_reduce(0, index, values, "amax"), 0)
     total = add_up(values, batch.long(), graphs)
     return total if pooling == "sum" else total / counts.clamp_min(1)

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from silva_networks._torch.graphs import assert_when_run, stored_entries, to_coo
+
+
+def test_an_exported_assertion_is_checked_on_each_input():
+    class Positive(torch.nn.Module):
+        def forward(self, x):
+            assert_when_run((x > 0).all(), "must be positive")
+            return x + 1
+
+    program = torch.export.export(Positive(), (torch.ones(2),)).module()
+    with pytest.raises(RuntimeError, match="must be positive"):
+        program(-torch.ones(2))
+
+
+def test_an_uncoalesced_matrix_shows_its_entries_as_stored():
+    matrix = torch.sparse_coo_tensor([[1, 1], [0, 0]], [2.0, 3.0], (2, 2), check_invariants=True)
+    assert [part.tolist() for part in stored_entries(matrix)] == [[[1, 1], [0, 0]], [2.0, 3.0]]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_csr_matrix_can_be_read_under_a_transform():
+    matrix = (2 * torch.eye(3)).to_sparse_csr()
+    gradient = torch.func.grad(lambda x: x @ to_coo(matrix).coalesce().values())(torch.ones(3))
+    assert gradient.tolist() == [2.0] * 3
