@@ -60,8 +60,8 @@ from .families.fourier.model import SILVAFNODEQ as SILVAFNODEQ
 from .families.fourier.model import SILVAFNODEQBlock as SILVAFNODEQBlock
 from .families.fourier.model import SILVAOperatorOutput as SILVAOperatorOutput
 from .families.fourier.model import silva_fno_deq as silva_fno_deq
-from .families.homotopy import SILVAHomotopyEquilibrium as SILVAHomotopyEquilibrium
-from .families.homotopy import SILVAHomotopyOutput as SILVAHomotopyOutput
+from .families.homotopy.model import SILVAHomotopyEquilibrium as SILVAHomotopyEquilibrium
+from .families.homotopy.model import SILVAHomotopyOutput as SILVAHomotopyOutput
 from .families.image import SILVAImageLayer as SILVAImageLayer
 from .families.implicit_graph import SILVAGraphEquilibriumOutput as SILVAGraphEquilibriumOutput
 from .families.implicit_graph import SILVAImplicitGraphNetwork as SILVAImplicitGraphNetwork

@@ -23,7 +23,7 @@ LEVELS = torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64)
 def _method(request, monkeypatch):
     if request.param == "sweeps":  # As on an accelerator.
         monkeypatch.setattr(
-            "silva_networks.families.diffusion.trajectory._suits_substitution", lambda *_: False
+            "silva_networks.families.diffusion.model.is_faster_step_by_step", lambda *_: False
         )
 
 
@@ -109,10 +109,10 @@ def test_a_sweep_is_one_call_and_settled_steps_leave_it():
     model = Model(lambda x, t: rows.append(len(x)) or mixture(x, t), LEVELS, spaced(50))
     result = model(x, return_result=True)
     assert rows == [2 * size for size in result.sweep_sizes]
-    assert rows[0] == 100
-    assert all(later < earlier for earlier, later in pairwise(rows))
+    assert rows[:2] == [2, 98]  # The first step goes alone, to see whether steps may share a call.
+    assert all(later < earlier for earlier, later in pairwise(rows[2:]))
     assert len(rows) < 20
-    assert model(x, initial_trajectory=result.trajectory, return_result=True).sweep_sizes == (50,)
+    assert model(x, initial_trajectory=result.trajectory, return_result=True).sweep_sizes == (1, 49)
 
 
 @torch.no_grad()
@@ -208,13 +208,65 @@ def test_inversion_starts_from_ddim_run_backwards(eta, float64):
     assert_close(model.invert(model(x, step_noise=fresh), steps=0, step_noise=fresh).noise, x)
 
 
-@pytest.mark.parametrize("middle", [nn.Dropout(0.3), nn.BatchNorm1d(6), nn.RReLU()], ids=str)
-def test_a_denoiser_in_training_mode_is_one_function(middle):
-    middle = copy.deepcopy(middle)
-    result = Model(Denoiser(4, middle), LEVELS, [300, 200, 100, -1])(torch.randn(4, 4), return_result=True)
-    result.output.sum().backward()
-    assert set(result.sweep_sizes) == {3}
-    assert getattr(middle, "num_batches_tracked", 1) == 1
+@pytest.mark.parametrize("closure", [False, True])
+@pytest.mark.parametrize(
+    "middle",
+    [nn.Dropout(0.3), nn.RReLU(), nn.BatchNorm1d(6), nn.BatchNorm1d(6, track_running_stats=False).eval()],
+    ids=["dropout", "rrelu", "batch_norm", "batch_norm_in_eval"],
+)
+def test_random_or_batch_normalised_denoisers_give_the_sequential_sampler(middle, closure, float64):
+    ours = Denoiser(4, copy.deepcopy(middle).double())
+    theirs = copy.deepcopy(ours)
+    x = torch.randn(4, 4, requires_grad=True)
+    timesteps = [300, 200, 100, -1]
+    torch.manual_seed(1)
+    output = Model((lambda x, t: ours(x, t)) if closure else ours, LEVELS, timesteps)(x)
+    torch.manual_seed(1)
+    expected = sequential(theirs, x, timesteps)[-1]
+    assert_close(*((y, torch.autograd.grad(y.sin().sum(), x)) for y in (output, expected)))
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("method", ["ddim_step", "diffusion_step"])
+def test_an_overridden_step_is_the_one_that_is_taken(method, float64):
+    halving = type("Halving", (Model,), {method: lambda self, x, *times, **inputs: x / 2})
+    x = torch.randn(2, 4)
+    assert_close(halving(mixture, LEVELS, spaced(4))(x), x / 16)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.half, 0.01), (torch.bfloat16, 0.06)])
+def test_a_cast_leaves_the_schedule_whole(dtype, error):
+    def gaussian(x, t):
+        a = LEVELS[t, None]
+        return ((1 - a).sqrt() * x / (1 - 0.75 * a)).to(x.dtype)
+
+    x = torch.randn(2, 16)
+    expected = sequential(gaussian, x, spaced(20))[-1]
+    model = Model(gaussian, LEVELS.float(), spaced(20)).to(dtype)
+    output = model(x.to(dtype))
+    assert output.dtype == dtype
+    assert (output - expected).norm() < error * expected.norm()
+    assert_close(model.float()(x), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("eta", [0.0, 1.0])
+@pytest.mark.parametrize("prediction", ["sample", "v_prediction"])
+def test_a_schedule_may_start_at_zero_signal(prediction, eta, float64):
+    levels = torch.tensor([0.9, 0.5, 0.0])
+    x, *fresh = torch.randn(4, 2, 3, requires_grad=True)
+    model = Model(lambda x, t: x.sin(), levels, [2, 1, 0, -1], prediction=prediction, eta=eta)
+    output = model(x, step_noise=torch.stack(fresh))
+    expected = x
+    for (a, b), noise in zip(pairwise([0.0, 0.5, 0.9, 1.0]), fresh, strict=True):
+        clean = (
+            expected.sin() if prediction == "sample" else a**0.5 * expected - (1 - a) ** 0.5 * expected.sin()
+        )
+        epsilon = (expected - a**0.5 * clean) / (1 - a) ** 0.5
+        variance = eta**2 * (1 - b) / (1 - a) * (1 - a / b)
+        expected = b**0.5 * clean + (1 - b - variance) ** 0.5 * epsilon + variance**0.5 * noise
+    assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in (output, expected)))
+    with pytest.raises(ValueError, match="zero signal"):
+        Model(mixture, levels, [2, 1, -1])
 
 
 @torch.no_grad()
@@ -228,10 +280,10 @@ def test_a_bad_sample_stays_in_its_row_and_an_empty_batch_passes():
     assert model(x[:0]).shape == (0, 4)
 
 
-def scheduler(timesteps=(750, 500, 250, 0), **options):
-    """What is read from a `diffusers.DDIMScheduler`."""
+def scheduler(timesteps=(750, 500, 250, 0), name="DDIMScheduler", **options):
+    """What is read from a scheduler of `diffusers`."""
     config = {"num_train_timesteps": 1000, "prediction_type": "epsilon", "thresholding": False, **options}
-    return SimpleNamespace(
+    return type(name, (SimpleNamespace,), {"step": None})(
         alphas_cumprod=LEVELS,
         final_alpha_cumprod=torch.tensor(1.0),
         num_inference_steps=len(timesteps) or None,
@@ -244,6 +296,12 @@ def test_a_diffusers_style_unet_and_scheduler(float64):
     model = Model.from_diffusers(lambda x, t: SimpleNamespace(sample=mixture(x, t)), scheduler())
     x = torch.randn(2, 4)
     assert_close(model(x), sequential(mixture, x, spaced(4), correct=lambda v: v.clamp(-0.5, 0.5))[-1])
+
+
+@pytest.mark.parametrize("name", ["LCMScheduler", "TCDScheduler", "PNDMScheduler"])
+def test_a_scheduler_with_other_steps_is_refused(name):
+    with pytest.raises(TypeError, match=f"DDIMScheduler; got {name}"):
+        Model.from_diffusers(mixture, scheduler(name=name))
 
 
 def build(timesteps=(5, -1), levels=LEVELS, denoiser=mixture, **options):
@@ -276,13 +334,3 @@ def build(timesteps=(5, -1), levels=LEVELS, denoiser=mixture, **options):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call(torch.randn(2, 2, 4))
-
-
-@pytest.mark.parametrize("running", [True, False])
-def test_a_closure_that_couples_its_rows_is_solved_as_one_function(running, float64):
-    inner = Denoiser(4, norm := nn.BatchNorm1d(6, track_running_stats=running))
-    x, timesteps = torch.randn(4, 4, requires_grad=True), [300, 200, 100, -1]
-    hidden = Model(lambda x, t: inner(x, t), LEVELS, timesteps)(x)
-    assert not running or norm.num_batches_tracked == 1
-    seen = Model(inner, LEVELS, timesteps)(x)
-    assert_close(*((output, torch.autograd.grad(output.sum(), x)) for output in (hidden, seen)))

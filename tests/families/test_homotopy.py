@@ -68,6 +68,48 @@ def test_a_flow_that_blows_up_raises():
         affine(-15.0, steps=20, horizon=20.0)(torch.ones(1, 2))
 
 
+class Field(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, state, condition):
+        return self.function(state, condition)
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+@pytest.mark.parametrize("bad", [1.0, torch.nan, torch.inf])
+def test_adaptive_steps_name_the_sample_that_blows_up(bad, adjoint):
+    """ż = z² + 1 has a pole at π/2."""
+    options = {"path": "learned", "horizon": 3.0, "adjoint": adjoint}
+    model = SILVAHomotopyEquilibrium(1, 1, 1, transition=Field(lambda z, x: z * z + x), **options)
+    with pytest.raises(ConvergenceError, match=r"Samples \[1\].*t = (1\.57\d|0)\. The flow blew up"):
+        model(torch.tensor([[-1.0], [bad]]))
+
+
+@pytest.mark.parametrize("field", [lambda z, x: x - 30 * z, lambda z, x: 30 * (x - z**3)])
+def test_an_adjoint_that_cannot_retrace_a_contracting_flow_raises(field):
+    model = SILVAHomotopyEquilibrium(1, 1, 1, transition=Field(field), path="learned", adjoint=True)
+    output = model(torch.ones(1, 1, requires_grad=True))
+    with pytest.raises(ConvergenceError, match="adjoint=False"):
+        output.sum().backward()
+
+
+@pytest.mark.parametrize("integrator", ["euler", "rk4"])
+@pytest.mark.parametrize("options", [{"horizon": 1.0}, {"steps": 2}])
+def test_default_steps_that_are_too_long_for_a_stiff_flow_raise(options, integrator):
+    with pytest.raises(ConvergenceError, match="shorter steps"):
+        affine(-15.0, integrator=integrator, **options)(torch.ones(1, 2))
+    growing = affine(1.5, integrator=integrator, **options)(torch.ones(1, 2), return_result=True)
+    assert growing.state[0, 0].item() == pytest.approx(2 * math.expm1(growing.horizon / 2), rel=0.1)
+
+
+def test_adaptive_steps_on_an_empty_batch():
+    output = affine(-1.0, path="learned")(torch.ones(0, 2))
+    output.sum().backward()
+    assert output.shape == (0, 2)
+
+
 def test_continuation_follows_the_zero_path(float64):
     x, start = torch.randn(3, 2), torch.randn(3, 2)
     result = affine(-3.0, path="continuation", steps=5)(x, z0=start, return_result=True)

@@ -25,6 +25,7 @@ def test_a_callback_runs_after_the_last_gradient():
     x = torch.ones(1, requires_grad=True)
     seen = []
     y = 3 * x
-    y.register_hook(lambda _: derivatives.after_backward(lambda: seen.append(x.grad.item())))
+    derivatives.after_backward(y, lambda: seen.append(x.grad.item()))
+    y.backward(retain_graph=True)
     y.backward()
     assert seen == [3]

@@ -1,6 +1,6 @@
-"""Autograd's own backward kernels, which have no public names.
+"""Parts of autograd that have no public names: its backward kernels, and the end of a backward pass.
 
-A hand-written backward pass calls each in place of the several operations of its formula.
+A hand-written backward pass calls each kernel in place of the several operations of its formula.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+
+from .modes import is_transformed
 
 
 def softmax_backward(grad: Tensor, weights: Tensor) -> Tensor:
@@ -37,6 +39,17 @@ def layer_norm_with_pullback(norm: nn.LayerNorm) -> Callable[[Tensor], tuple[Ten
     return normalize
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """Runs `callback` when the backward pass in progress ends. Call it from a gradient hook."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def after_backward(output: Tensor, callback: Callable[[], object]) -> None:
+    """Runs `callback` once, when the first backward pass through `output` has ended.
+
+    Nothing happens under `torch.func`, which allows no side effects.
+    """
+    if is_transformed() or not output.requires_grad:
+        return
+    pending = [callback]
+
+    def queue(_grad: Tensor) -> None:
+        if pending:
+            torch.autograd.Variable._execution_engine.queue_callback(pending.pop())
+
+    output.register_hook(queue)

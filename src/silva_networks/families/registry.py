@@ -141,7 +141,7 @@ FAMILIES = (
     ),
     Family(
         "silva_homotopy_equilibrium",
-        "homotopy:SILVAHomotopyEquilibrium",
+        "homotopy.model:SILVAHomotopyEquilibrium",
         "ż = T(z) − z, a continuation path, or a learned velocity",
         aliases=("homoode", "homotopy_deq"),
     ),

@@ -23,7 +23,7 @@ from ..solvers.config import SolverConfig
 Fingerprint = tuple[object, ...]
 Expected = type[nn.Module] | Fingerprint | Callable[..., object] | None
 
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _methods: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
 _enabled = True  # Not per thread, because backward may run on a device's own thread.
@@ -189,4 +189,4 @@ def _is_untouched(module: nn.Module) -> bool:
 def _drops_out(module: nn.Module) -> bool:
     if isinstance(module, nn.MultiheadAttention):
         return module.training and module.dropout > 0
-    return module.training and isinstance(module, _DROPOUTS) and module.p > 0
+    return module.training and isinstance(module, DROPOUTS) and module.p > 0

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch.modes import is_transformed
 from ..solvers.config import SolverConfig
 from ..solvers.problem import Problem
-from ..solvers.result import SolverResult
-from ..solvers.solve import solve
-from .layer import is_plain, known_activation, layer_problem
+from .gate import can_bypass, can_skip_steps
+from .layer import known_activation, layer_problem
 from .linear import Dense
 from .shortcuts import with_linear_part_inverted
 
@@ -25,7 +23,8 @@ class InjectedTanh(nn.Module):
         self, in_dim: int, state_dim: int, hidden_dim: int | None = None, scale: float = 1.0
     ) -> None:
         super().__init__()
-        self.source, self.scale = nn.Linear(in_dim, state_dim), scale
+        self.source = nn.Linear(in_dim, state_dim)
+        self.scale = scale
         self.field: Any = (
             nn.Linear(state_dim, state_dim, bias=False)
             if hidden_dim is None
@@ -38,22 +37,27 @@ class InjectedTanh(nn.Module):
 
 def linear_field(transition: Any) -> Tensor | None:
     """A, if the transition is tanh(Az + Ux + b) and may be written out."""
-    parts = (transition.source, transition.field) if is_plain(transition, InjectedTanh) else (None,)
-    if not all(is_plain(part, nn.Linear) for part in parts) or transition.field.bias is not None:
+    linear = (
+        can_bypass(transition, InjectedTanh, recurse=False, traceable=True)
+        and can_bypass(transition.source, nn.Linear, traceable=True)
+        and can_bypass(transition.field, nn.Linear, traceable=True)
+    )
+    if not linear or transition.field.bias is not None:
         return None
     return transition.field.weight if transition.scale == 1 else transition.scale * transition.field.weight
 
 
 def transition_problem(transition: Any, inputs: Tensor, start: Tensor) -> Problem:
-    """z = transition(z, inputs), with the injection made once where the transition is ours."""
+    """z = transition(z, inputs), where a linear transition's injection is computed once."""
     if (matrix := linear_field(transition)) is None:
         return Problem(transition, start, (inputs,), 1)
     return replace(layer_problem(Dense(matrix), torch.tanh, transition.source(inputs), start, 1), start=start)
 
 
-def solve_transition(transition: Any, problem: Problem, warm: bool, config: SolverConfig) -> SolverResult:
-    """Solves the transition's `problem`. `warm` says that its start is the caller's guess."""
-    matrix, tanh = linear_field(transition), known_activation(torch.tanh)
-    if matrix is not None and tanh and not (config.follows_steps or is_transformed()):
-        problem = with_linear_part_inverted(problem, matrix, tanh, warm)
-    return solve(problem, config)
+def preconditioned(problem: Problem, transition: Any, warm: bool, config: SolverConfig) -> Problem:
+    """A `transition_problem`, with faster steps if it has any. `warm` says that its start is the user's."""
+    matrix = linear_field(transition)
+    tanh = known_activation(torch.tanh)
+    if matrix is None or tanh is None or not can_skip_steps(config):
+        return problem
+    return with_linear_part_inverted(problem, matrix, tanh, warm)

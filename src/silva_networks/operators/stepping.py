@@ -11,10 +11,13 @@ from .._torch.side_effects import Freezer
 from ..solvers.problem import Map, Problem
 from ..solvers.result import CONVERGED, DIVERGED, NON_FINITE, ConvergenceError, SolverResult
 from ..solvers.state import Layout
+from .gate import DROPOUTS
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def freeze(problem: Problem) -> tuple[Map, bool]:
-    """A user's map as one function over all the steps, as in a solve, and whether it has side effects."""
+    """A user's map with its dropout masks and buffers fixed across steps, and whether it has any."""
     if torch.compiler.is_exporting():
         return problem.map, False
     layout = Layout(problem.start, 1)
@@ -24,13 +27,19 @@ def freeze(problem: Problem) -> tuple[Map, bool]:
 
 
 def couples_rows(model: object) -> bool:
-    """Dropout masks and batch statistics depend on which rows are evaluated together."""
+    """Whether `model` has dropout or batch statistics, which depend on the rows evaluated together."""
     return isinstance(model, nn.Module) and any(
-        isinstance(module, nn.modules.batchnorm._BatchNorm)
-        or (isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0)
+        (isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None))
+        or (isinstance(module, DROPOUTS) and module.training and module.p > 0)
         for module in model.modules()
-        if module.training
     )
+
+
+def refuse_transforms(what: str, remedy: str) -> None:
+    if is_transformed():
+        raise NotImplementedError(
+            f"{what} cannot run under torch.func, forward-mode autograd or export; {remedy}."
+        )
 
 
 def refuse_export(reason: str) -> None:
@@ -39,7 +48,7 @@ def refuse_export(reason: str) -> None:
 
 
 def any_of(flags: Tensor) -> bool:
-    """Whether any is set, in any lane of a `vmap`. An export cannot look, and takes it that none is."""
+    """Whether any flag is set, in any `vmap` dimension. False in an export, which cannot read values."""
     if not is_transformed():
         return bool(flags.any())
     return flags.numel() > 0 and not torch.compiler.is_exporting() and largest(flags) > 0
@@ -51,10 +60,12 @@ def raise_if_lost(
     """Fails as a solve does, unless each sample's residual is under its limit."""
     if not any_of(lost := ~(residuals < limit)):
         return
-    if is_transformed():  # Samples cannot be read apart there.
-        values, failed = np.array([largest(residuals)]), np.array([True])
+    if is_transformed():  # Single samples cannot be read there.
+        values = np.array([largest(residuals)])
+        failed = np.array([True])
     else:
-        values, failed = np.array(residuals.tolist()), np.array(lost.tolist())
+        values = np.array(residuals.tolist())
+        failed = np.array(lost.tolist())
         message = f"Samples {np.flatnonzero(failed)[:8].tolist()} failed. {message}"
     codes = np.where(failed, np.where(np.isnan(values), NON_FINITE, DIVERGED), CONVERGED)
     record = [float(values.max())], [steps], codes, np.full(len(codes), steps), values

@@ -3,43 +3,47 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..._torch.modes import is_transformed
+from ...operators.stepping import any_of
 from ...solvers.checks import check_shape
 
 PREDICTIONS = ("epsilon", "v_prediction", "sample")
+_DDIM_SCHEDULERS = ("DDIMScheduler", "DDIMParallelScheduler")
 
 
 def signal_levels(alphas_cumprod: Tensor, timesteps: Tensor, final_alpha: float) -> Tensor:
     """The schedule at `timesteps`, in float64 on the host: 1 − a loses digits near the clean end."""
     check_shape("alphas_cumprod", alphas_cumprod, "timesteps")
     check_shape("timesteps", timesteps, "levels")
-    schedule = F.pad(alphas_cumprod.cpu().double(), (0, 1), value=final_alpha)
-    if is_transformed():  # Values cannot be read there. The constructor has checked them.
-        return schedule[timesteps.cpu()]
-    times, last = timesteps.tolist(), len(alphas_cumprod) - 1
-    descending = len(times) > 1 and all(t > t_next for t, t_next in pairwise(times))
-    if timesteps.is_floating_point() or not descending or times[0] > last or times[-1] < -1:
+    times = timesteps.cpu()
+    last = len(alphas_cumprod) - 1
+    if (
+        times.is_floating_point()
+        or len(times) < 2
+        or any_of((times.diff() >= 0).any() | (times[0] > last) | (times[-1] < -1))
+    ):
         raise ValueError(
-            f"timesteps must be two or more descending integers from {last} to -1 (clean); got {times}."
+            f"timesteps must be two or more descending integers from {last} to -1 (clean); "
+            f"got {times.tolist()}."
         )
-    levels = schedule[times]
-    if not (levels[0] > 0 and levels[-2] < 1 and levels[-1] <= 1 and (levels.diff() >= 0).all()):
+    levels = F.pad(alphas_cumprod.cpu().double(), (0, 1), value=final_alpha)[times.long()]
+    in_range = (levels[0] >= 0) & (levels[1] > 0) & (levels[-2] < 1) & (levels[-1] <= 1)
+    if any_of(~(in_range & (levels.diff() >= 0).all())):
         raise ValueError(
-            "alphas_cumprod must be in (0, 1), or 1 at the output, and must rise as the timesteps fall; got "
-            f"{levels.tolist()} at {times}. It is the cumulative product of 1 - beta."
+            "alphas_cumprod must rise as the timesteps fall, and be in (0, 1), or 0 at the noise, or 1 at "
+            f"the output; got {levels.tolist()} at {times.tolist()}. It is the cumulative product of "
+            "1 - beta."
         )
     return levels
 
 
 @dataclass(frozen=True)
-class Steps:
+class Coefficients:
     """Coefficients of steps from signal level a to a′, shaped to scale (steps, batch, ...) tensors.
 
     Attributes:
@@ -57,14 +61,16 @@ class Steps:
     fresh: Tensor
 
     @staticmethod
-    def between(level: Tensor, next_level: Tensor, eta: float, like: Tensor) -> Steps:
-        """`like` is one batch of images."""
+    def between(level: Tensor, next_level: Tensor, eta: float, like: Tensor) -> Coefficients:
+        """`like` is one batch of images. The coefficients are in float32 at least, whatever it is in."""
         variance = (eta**2 * (1 - level / next_level) * (1 - next_level) / (1 - level)).clamp_min(0)
         squares = (level, 1 - level, next_level, 1 - next_level - variance, variance)
-        return Steps(*(square.clamp_min(0).sqrt().to(like).view(-1, *[1] * like.ndim) for square in squares))
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        roots = torch.stack(squares).clamp_min(0).sqrt().to(dtype).to(like.device)
+        return Coefficients(*roots.view(len(squares), -1, *[1] * like.ndim))
 
-    def __getitem__(self, index: slice) -> Steps:
-        return Steps(*(value[index] for value in vars(self).values()))
+    def __getitem__(self, index: slice) -> Coefficients:
+        return Coefficients(*(value[index] for value in vars(self).values()))
 
     def estimates(self, x: Tensor, predicted: Tensor, prediction: str) -> tuple[Tensor, Tensor]:
         """The clean image and the noise that a denoiser's output stands for."""
@@ -84,21 +90,25 @@ class Steps:
         return self.signal * clean + self.noise * epsilon
 
     def gaussian_slopes(self, std: float) -> Tensor:
-        """Each step's derivative if the data were Gaussian. An infinite `std` gives √(a′/a)."""
-        ratio = self.noise / (self.signal * std**2)
-        return (self.next_signal + self.kept * ratio) / (self.signal + self.noise * ratio)
+        """Each step's derivative if the data were Gaussian. A very large `std` gives √(a′/a)."""
+        noise = self.noise * std**-2
+        slopes = (self.next_signal * self.signal + self.kept * noise) / (self.signal**2 + self.noise * noise)
+        return slopes.nan_to_num(0.0, 0.0)  # From zero signal it may be 0 / 0, and is never needed.
 
 
 def read_scheduler(scheduler: Any) -> dict[str, Any]:
     """The keywords that reproduce a `diffusers.DDIMScheduler` whose timesteps have been set."""
-    if not all(hasattr(scheduler, name) for name in ("alphas_cumprod", "final_alpha_cumprod", "config")):
+    # Other schedulers have the same attributes but take other steps, so go by whose `step` it is.
+    owner = next((kind for kind in type(scheduler).__mro__ if "step" in vars(kind)), None)
+    if owner is None or owner.__name__ not in _DDIM_SCHEDULERS:
         raise TypeError(
-            f"scheduler must be a DDIMScheduler; got {type(scheduler).__name__}. "
-            "Use DDIMScheduler.from_config(scheduler.config)."
+            f"scheduler must be a DDIMScheduler; got {type(scheduler).__name__}, whose steps are not "
+            "reproduced. Use DDIMScheduler.from_config(scheduler.config), or give a step_operator."
         )
     if scheduler.num_inference_steps is None:
         raise ValueError("The scheduler has no timesteps yet. Call scheduler.set_timesteps(steps) first.")
-    config, timesteps = scheduler.config, scheduler.timesteps.tolist()
+    config = scheduler.config
+    timesteps = scheduler.timesteps.tolist()
     if config.thresholding:
         raise ValueError("Dynamic thresholding is not supported. Use thresholding=False, or a step_operator.")
     # The scheduler steps down by this stride, wherever its next timestep is.

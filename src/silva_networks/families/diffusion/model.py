@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from ..._torch.modes import largest, uncompiled
-from ...operators.stepping import refuse_export
+from ..._torch import pytree
+from ..._torch.modes import full_precision, largest, uncompiled
+from ..._torch.precise_buffers import PreciseBuffers
+from ...operators.gate import can_bypass, fast_paths_allowed
+from ...operators.stepping import any_of, refuse_export
 from ...solvers.checks import check_choice, check_counts, check_number, check_shape
-from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.config import SolverConfig
+from ...solvers.problem import Problem
 from ...solvers.result import SolverResult, register_as_pytree
-from .ddim import PREDICTIONS, Steps, read_scheduler, signal_levels
+from ..base import EquilibriumModule
+from .ddim import PREDICTIONS, Coefficients, read_scheduler, signal_levels
+from .fast import CachedSteps, is_faster_step_by_step, step_by_step
 from .inversion import SILVADiffusionInversion, fit_noise
 from .restoration import SILVADegradation
-from .trajectory import solve_recurrence
+from .trajectory import BatchedSteps, Steps, sweep
 
 
 @register_as_pytree
@@ -28,8 +34,15 @@ class SILVADiffusionOutput:
     """A sample, and the trajectory that it ends.
 
     Attributes:
+        output: The sample, shaped like the noise.
         trajectory: (len(timesteps), batch, ...), from the noise to `output`.
+        solver_result: The solve's record.
         sweep_sizes: How many steps each call of the denoiser held. Sequential sampling takes each once.
+
+    Example:
+        >>> sampler = SILVADiffusionEquilibrium(lambda x, t: x / 2, torch.linspace(0.9, 0.1, 10), [9, 4, -1])
+        >>> sampler(torch.randn(2, 4), return_result=True).trajectory.shape
+        torch.Size([3, 2, 4])
     """
 
     output: Tensor
@@ -38,12 +51,12 @@ class SILVADiffusionOutput:
     sweep_sizes: tuple[int, ...]
 
 
-class SILVADiffusionEquilibrium(nn.Module):
+class SILVADiffusionEquilibrium(EquilibriumModule, PreciseBuffers):
     """Solves for every state of a DDIM sampler at once. The result is the sequential sampler's.
 
     Args:
-        denoiser: `denoiser(x, t)`, or `denoiser(x, t, condition)`, with one integer `t` a row.
-        alphas_cumprod: The signal level of each timestep.
+        denoiser: `denoiser(x, t)`, or `denoiser(x, t, condition)`, with one integer `t` for each row.
+        alphas_cumprod: The signal level of each timestep. It is never cast below float32.
         timesteps: Descending. The last is the level of the output, and -1 is the clean image.
         eta: The share of new noise in each step: 0 is deterministic, 1 is ancestral sampling.
         step_operator: `step_operator(x, t, t_next, condition, noise)` in place of the DDIM step.
@@ -53,6 +66,17 @@ class SILVADiffusionEquilibrium(nn.Module):
         clip: Clamp each clean estimate to ±clip.
         final_alpha: The signal level of timestep -1.
         data_std: The data's rough spread. It changes the number of sweeps and never the solution.
+        config: The solver's options.
+
+    Raises:
+        ValueError: The timesteps do not descend, the schedule does not rise along them, or it starts
+            at zero signal with `prediction="epsilon"`.
+
+    Example:
+        >>> levels = torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000), 0)
+        >>> sampler = SILVADiffusionEquilibrium(lambda x, t: x / 2, levels, [900, 600, 300, -1])
+        >>> sampler(torch.randn(2, 1, 8, 8)).shape
+        torch.Size([2, 1, 8, 8])
     """
 
     alphas_cumprod: Tensor
@@ -74,7 +98,7 @@ class SILVADiffusionEquilibrium(nn.Module):
         data_std: float = 0.5,
         config: SolverConfig | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(config)
         check_number("eta", eta, 0, 1, closed="both")
         check_number("final_alpha", final_alpha, 0, 1)
         check_number("data_std", data_std)
@@ -85,10 +109,16 @@ class SILVADiffusionEquilibrium(nn.Module):
             raise ValueError("Give a denoiser or a step_operator; got neither.")
         self.register_buffer("alphas_cumprod", torch.as_tensor(alphas_cumprod).detach().clone())
         self.register_buffer("timesteps", torch.as_tensor(timesteps).clone())
-        self.denoiser, self.step_operator, self.data_consistency = denoiser, step_operator, data_consistency
-        self.eta, self.prediction, self.clip, self.final_alpha = eta, prediction, clip, final_alpha
-        self.degradation, self.data_std, self.config = degradation, data_std, resolve_config(config)
-        levels = signal_levels(self.alphas_cumprod, self.timesteps, final_alpha)
+        self.denoiser = denoiser
+        self.step_operator = step_operator
+        self.data_consistency = data_consistency
+        self.degradation = degradation
+        self.eta = eta
+        self.prediction = prediction
+        self.clip = clip
+        self.final_alpha = final_alpha
+        self.data_std = data_std
+        levels = self._levels(self.timesteps)
         if step_operator is not None and (degradation, prediction, clip) != (None, "epsilon", None):
             raise ValueError("degradation, prediction and clip belong to the DDIM step, not a step_operator.")
         if degradation is not None and levels[-1] != 1:
@@ -96,9 +126,44 @@ class SILVADiffusionEquilibrium(nn.Module):
 
     @classmethod
     def from_diffusers(cls, unet: nn.Module, scheduler: Any, **options: Any) -> SILVADiffusionEquilibrium:
-        """From a `diffusers` UNet and a `DDIMScheduler` after `set_timesteps`. Your keywords win."""
+        """Builds the sampler of a `diffusers` model.
+
+        Args:
+            unet: The denoiser.
+            scheduler: A `DDIMScheduler`, after `set_timesteps`.
+            **options: The constructor's keywords. They replace what is read from the scheduler.
+
+        Returns:
+            A sampler that takes the scheduler's steps.
+
+        Raises:
+            TypeError: The scheduler takes other steps than DDIM's.
+            ValueError: It has no timesteps, uses dynamic thresholding, or its steps do not join up.
+        """
         return cls(unet, **{**read_scheduler(scheduler), **options})
 
+    @overload
+    def forward(
+        self,
+        noise: Tensor,
+        *,
+        condition: Any = ...,
+        observation: Tensor | None = ...,
+        step_noise: Tensor | None = ...,
+        initial_trajectory: Tensor | None = ...,
+        return_result: Literal[False] = ...,
+    ) -> Tensor: ...
+    @overload
+    def forward(
+        self,
+        noise: Tensor,
+        *,
+        condition: Any = ...,
+        observation: Tensor | None = ...,
+        step_noise: Tensor | None = ...,
+        initial_trajectory: Tensor | None = ...,
+        return_result: Literal[True],
+    ) -> SILVADiffusionOutput: ...
     @uncompiled
     def forward(
         self,
@@ -109,42 +174,106 @@ class SILVADiffusionEquilibrium(nn.Module):
         step_noise: Tensor | None = None,
         initial_trajectory: Tensor | None = None,
         return_result: bool = False,
-    ) -> Any:
-        """`step_noise`, one batch a step, is drawn if `eta` needs it. `initial_trajectory` is a guess,
-        shaped like the result's trajectory."""
+    ) -> Tensor | SILVADiffusionOutput:
+        """Samples: solves xⱼ₊₁ = stepⱼ(xⱼ) for all j, from x₀ = `noise`.
+
+        Args:
+            noise: (batch, ...), at the level of the first timestep.
+            condition: Passed to the denoiser. Each tensor in it whose first axis is the batch's is
+                repeated for the steps that share a call.
+            observation: y, for a model with a `degradation` or `data_consistency`.
+            step_noise: The new noise of each step, (steps, batch, ...); drawn if `eta` needs it.
+            initial_trajectory: A guess, shaped like the result's `trajectory`.
+            return_result: Whether to return the trajectory and the solve's record too.
+
+        Returns:
+            The sample, shaped like `noise`, or a `SILVADiffusionOutput`.
+
+        Raises:
+            ValueError: A shape is wrong, or an observation is missing or has no use.
+            ConvergenceError: The trajectory is not finite.
+        """
         self._check(noise, observation)
-        count, times = len(self.timesteps) - 1, self._integer_times()
+        count = len(self.timesteps) - 1
         step_noise = self._noises("step_noise", step_noise, noise, count)
         if initial_trajectory is not None:
             check_shape("initial_trajectory", initial_trajectory, count + 1, *noise.shape)
-        steps = self._steps(self.timesteps, noise)
-
-        def advance(first: int, x: Tensor) -> Tensor:
-            last = first + len(x)
-            fresh = None if step_noise is None else step_noise[first:last]
-            if self.step_operator is None:
-                x = self._ddim(
-                    x, self.timesteps[first:last], steps[first:last], condition, fresh, observation
-                )
-            else:
-                noises = torch.zeros_like(x) if fresh is None else fresh
-                each = zip(x, pairwise(times[first : last + 1]), noises, strict=True)
-                x = torch.stack(
-                    [self.diffusion_step(v, *t, condition=condition, noise=n) for v, t, n in each]
-                )
-            if self.data_consistency is not None:
-                pairs = zip(x, times[first + 1 : last + 1], strict=True)
-                x = torch.stack([self.data_consistency(v, observation, t) for v, t in pairs])
-                check_shape("data_consistency(...)", x[0], *noise.shape)
-            return x
-
-        slopes = steps.gaussian_slopes(self.data_std)
-        result, sizes = solve_recurrence(advance, noise, slopes, initial_trajectory, self.config)
+        coefficients = self._coefficients(self.timesteps, noise)
+        steps = BatchedSteps(self._stepper(coefficients, condition, step_noise, observation), self)
+        result = self._solve(steps, noise, coefficients.gaussian_slopes(self.data_std), initial_trajectory)
         output = result.z[:, -1].contiguous()
         if not return_result:
             return output
         trajectory = torch.cat((noise[None], result.z.transpose(0, 1)))
-        return SILVADiffusionOutput(output, trajectory, result, sizes)
+        return SILVADiffusionOutput(output, trajectory, result, tuple(steps.sizes))
+
+    def _solve(
+        self, steps: BatchedSteps, noise: Tensor, slopes: Tensor, guess: Tensor | None
+    ) -> SolverResult:
+        config = self.config
+        if config.solver == "auto" and not config.follows_steps:
+            # Plain sweeps finish the triangular system in one for each step. Mixing them would not.
+            config = replace(config, solver="picard")
+        if config.backward_solver == "auto":  # It needs the fewest passes through the denoiser.
+            config = replace(config, backward_solver="gmres")
+        cache = CachedSteps(steps, slopes, noise, config)
+        with full_precision(noise.device):  # Autocast does not affect the cache.
+            cached = fast_paths_allowed() and config.backward_mode != "reversible"
+
+        def solve(start: Tensor) -> SolverResult:
+            transition = partial(sweep, cache if cached else steps, noise, slopes)
+            return self.solve(
+                Problem(transition, start.transpose(0, 1), batch_dims=1, cost="moderate"), config
+            )
+
+        if guess is not None:
+            return solve(guess[1:].to(noise))
+        if not is_faster_step_by_step(noise, len(slopes), self.config):
+            return solve(noise.expand(len(slopes), *noise.shape))
+        trajectory = step_by_step(steps.take, noise, len(slopes))
+        cache.remember(trajectory[:-1], trajectory[1:])
+        with torch.no_grad():  # For the record and its failures. The steps' own gradient is the exact one.
+            result = solve(trajectory[1:])
+        result.z = trajectory[1:].transpose(0, 1)
+        return result
+
+    def _stepper(
+        self,
+        coefficients: Coefficients,
+        condition: Any,
+        step_noise: Tensor | None,
+        observation: Tensor | None,
+    ) -> Steps:
+        batched = (
+            self.step_operator is None
+            and can_bypass(self.ddim_step, SILVADiffusionEquilibrium.ddim_step, traceable=True)
+            and can_bypass(self.diffusion_step, SILVADiffusionEquilibrium.diffusion_step, traceable=True)
+        )
+        times = [] if batched and self.data_consistency is None else self._integer_times()
+        step = (
+            self.diffusion_step
+            if self.degradation is None
+            else partial(self.ddim_step, observation=observation)
+        )
+
+        def steps(first: int, x: Tensor) -> Tensor:
+            these = slice(first, first + len(x))
+            fresh = None if step_noise is None else step_noise[these]
+            pairs = list(pairwise(times))[these]
+            if batched:
+                x = self._ddim(x, self.timesteps[these], coefficients[these], condition, fresh, observation)
+            else:
+                each = zip(x, pairs, [None] * len(x) if fresh is None else fresh, strict=True)
+                x = torch.stack([step(x_t, *pair, condition=condition, noise=new) for x_t, pair, new in each])
+            if self.data_consistency is None:
+                return x
+            corrected = [
+                self.data_consistency(x_t, observation, t) for x_t, (_, t) in zip(x, pairs, strict=True)
+            ]
+            check_shape("data_consistency(...)", corrected[0], *x.shape[1:])
+            return torch.stack(corrected)
+
+        return steps
 
     def ddim_step(
         self,
@@ -156,12 +285,29 @@ class SILVADiffusionEquilibrium(nn.Module):
         noise: Tensor | None = None,
         observation: Tensor | None = None,
     ) -> Tensor:
-        """One step of the sequential sampler. With an `observation` it restores."""
+        """One step of the sequential DDIM sampler.
+
+        Args:
+            x_t: The state at `timestep`, (batch, ...).
+            timestep: Its index in the schedule.
+            next_timestep: A smaller index, or -1 for the clean image.
+            condition: Passed to the denoiser.
+            noise: The step's new noise, shaped like `x_t`; drawn if `eta` needs it.
+            observation: y, to restore from with the model's `degradation`.
+
+        Returns:
+            The state at `next_timestep`.
+
+        Raises:
+            ValueError: The timesteps do not descend, or there is no denoiser.
+        """
         if observation is not None and self.degradation is None:
             raise ValueError("ddim_step uses an observation only with a degradation; this model has none.")
         times = torch.tensor([int(timestep), int(next_timestep)], device=self.timesteps.device)
         noise = self._noises("noise", noise, x_t)
-        return self._ddim(x_t[None], times[:1], self._steps(times, x_t), condition, noise, observation)[0]
+        return self._ddim(
+            x_t[None], times[:1], self._coefficients(times, x_t), condition, noise, observation
+        )[0]
 
     def diffusion_step(
         self,
@@ -172,7 +318,18 @@ class SILVADiffusionEquilibrium(nn.Module):
         condition: Any = None,
         noise: Tensor | None = None,
     ) -> Tensor:
-        """One step of `step_operator` if there is one, and otherwise of DDIM."""
+        """One step of `step_operator` if there is one, and otherwise `ddim_step`.
+
+        Args:
+            x_t: The state at `timestep`, (batch, ...).
+            timestep: Its index in the schedule.
+            next_timestep: A smaller index, or -1 for the clean image.
+            condition: Passed to the step operator or the denoiser.
+            noise: The step's new noise, shaped like `x_t`; drawn if `eta` needs it.
+
+        Returns:
+            The state at `next_timestep`.
+        """
         if self.step_operator is None:
             return self.ddim_step(x_t, timestep, next_timestep, condition=condition, noise=noise)
         noise = self._noises("noise", noise, x_t)
@@ -190,8 +347,21 @@ class SILVADiffusionEquilibrium(nn.Module):
         learning_rate: float = 0.02,
         **inputs: Any,
     ) -> SILVADiffusionInversion:
-        """Find noise whose sample is `target`, by `steps` of Adam from `noise` or else from DDIM run
-        backwards. Each solve starts from the last trajectory. `inputs` go to `forward`, and stay fixed."""
+        """Searches for the noise whose sample is `target`. The search is local: read its errors.
+
+        Args:
+            target: Images, (batch, ...).
+            noise: Where to start; by default from DDIM run backwards.
+            steps: Steps of Adam on the noise. Each solve starts from the trajectory before.
+            learning_rate: Adam's.
+            **inputs: Keywords of `forward`, which stay fixed.
+
+        Returns:
+            The best noise for each image, its sample and the errors.
+
+        Raises:
+            ValueError: A shape is wrong, or there is neither `noise` nor a denoiser.
+        """
         check_shape("target", target, "...", "batch", "features")
         check_counts(0, steps=steps)
         check_number("learning_rate", learning_rate)
@@ -212,32 +382,39 @@ class SILVADiffusionEquilibrium(nn.Module):
     def _run_backwards(self, x: Tensor, condition: Any, step_noise: Tensor | None) -> Tensor:
         if self.denoiser is None:
             raise ValueError("Without a denoiser DDIM cannot be run backwards. Give invert a first noise.")
-        steps = self._steps(self.timesteps, x)
+        coefficients = self._coefficients(self.timesteps, x)
         for j in reversed(range(len(self.timesteps) - 1)):
-            _, epsilon = self._denoise(x[None], self.timesteps[j : j + 1], steps[j : j + 1], condition)
-            x = steps[j : j + 1].undo(x, epsilon, None if step_noise is None else step_noise[j])[0]
+            step = coefficients[j : j + 1]
+            _, epsilon = self._denoise(x[None], self.timesteps[j : j + 1], step, condition)
+            x = step.undo(x, epsilon, None if step_noise is None else step_noise[j])[0].to(x.dtype)
         return x
 
     def _ddim(
-        self, x: Tensor, t: Tensor, steps: Steps, condition: Any, noise: Tensor | None, y: Tensor | None
+        self,
+        x: Tensor,
+        t: Tensor,
+        steps: Coefficients,
+        condition: Any,
+        noise: Tensor | None,
+        y: Tensor | None,
     ) -> Tensor:
         clean, epsilon = self._denoise(x, t, steps, condition)
         if self.clip is not None:
             clean = clean.clamp(-self.clip, self.clip)
         if self.degradation is not None and y is not None:
             clean = self.degradation.project(clean, y)
-        return steps.take(clean, epsilon, noise)
+        return steps.take(clean, epsilon, noise).to(x.dtype)
 
-    def _denoise(self, x: Tensor, t: Tensor, steps: Steps, condition: Any) -> tuple[Tensor, Tensor]:
+    def _denoise(self, x: Tensor, t: Tensor, steps: Coefficients, condition: Any) -> tuple[Tensor, Tensor]:
         """The clean and noise estimates of a (steps, batch, ...) tensor, in one call of the denoiser."""
         if self.denoiser is None:
             raise ValueError("A DDIM step needs a denoiser; this model has only a step_operator.")
         count, batch = x.shape[:2]
 
-        def tile(part: Tensor) -> Tensor:
+        def repeat(part: Tensor) -> Tensor:
             return torch.cat([part] * count) if part.shape[:1] == (batch,) else part
 
-        given = () if condition is None else (pytree.tree_map_only(Tensor, tile, condition),)
+        given = () if condition is None else (pytree.tree_map_only(Tensor, repeat, condition),)
         rows = x.flatten(0, 1)
         predicted = self.denoiser(rows, t.to(x.device).repeat_interleave(batch), *given)
         predicted = getattr(predicted, "sample", predicted)  # As diffusers wraps it.
@@ -245,15 +422,21 @@ class SILVADiffusionEquilibrium(nn.Module):
         return steps.estimates(x, predicted.reshape(x.shape), self.prediction)
 
     def _integer_times(self) -> list[int]:
-        """The timesteps, if there is a user's function that takes them as numbers."""
-        if self.step_operator is None and self.data_consistency is None:
-            return []
-        refuse_export("its step_operator or data_consistency takes timesteps as integers.")
+        refuse_export("its step_operator, data_consistency or own step takes timesteps as integers.")
         return [int(largest(t)) for t in self.timesteps.cpu()]
 
-    def _steps(self, timesteps: Tensor, like: Tensor) -> Steps:
+    def _levels(self, timesteps: Tensor) -> Tensor:
         levels = signal_levels(self.alphas_cumprod, timesteps, self.final_alpha)
-        return Steps.between(levels[:-1], levels[1:], self.eta, like)
+        if self.step_operator is None and self.prediction == "epsilon" and any_of(levels[0] == 0):
+            raise ValueError(
+                "At zero signal a prediction of the noise says nothing of the image. Start from a later "
+                "timestep, or use a model with prediction='v_prediction' or 'sample'."
+            )
+        return levels
+
+    def _coefficients(self, timesteps: Tensor, like: Tensor) -> Coefficients:
+        levels = self._levels(timesteps)
+        return Coefficients.between(levels[:-1], levels[1:], self.eta, like)
 
     def _noises(self, name: str, given: Tensor | None, like: Tensor, *count: int) -> Tensor | None:
         if given is None:

@@ -62,11 +62,14 @@ class _FusedBlock:
     """The block's map and its backward problem, with the weights as they are now."""
 
     def __init__(self, block: Any, activation: Elementwise, forcing: Tensor) -> None:
-        self._scale = scale = block.state_scale
-        self._layers = [
-            (layer.spectral.on_grid(forcing), scale * layer.local.weight.T, scale * layer.local.bias)
-            for layer in block.layers
-        ]
+        self._scale = block.state_scale
+        self._layers = []
+        for layer in block.layers:
+            basis, weight = layer.spectral.on_grid(forcing)
+            spectral = FourierMap(basis, weight.clone())  # The original may change before backward.
+            self._layers.append(
+                (spectral, self._scale * layer.local.weight.T, self._scale * layer.local.bias)
+            )
         self._activation = activation
         self._inside = block.injection == "inside"
         self._forcing = forcing.detach()

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch.modes import is_transformed, largest
+from ..._torch.modes import largest
 from ..._torch.side_effects import RandomState
 from ...solvers.checks import check_shape
+from ...solvers.products import outside_inference, with_pullback
 
 Operator = Callable[[Tensor], Tensor]
 
 _SUFFICIENT = 0.1  # The share of the first-order decrease that a step must achieve.
 _HALVINGS = 40
 _SHIFT = 0.02  # Of the mean intensity.
-_LONGEST = 1e4
+_LONGEST = 1e4  # Of the spectral steps' lengths.
 
 
 def _total(values: Tensor) -> Tensor:
@@ -26,18 +27,18 @@ def _total(values: Tensor) -> Tensor:
 
 
 def _spread(values: Tensor, like: Tensor) -> Tensor:
-    """One value a sample, shaped to broadcast."""
+    """One value for each sample, shaped to broadcast."""
     return values.view(len(values), *[1] * (like.ndim - 1))
 
 
 class Point(NamedTuple):
-    """An image with Ax and ∇Ψ. A regulariser leaves its `penalty` R, or else only its `pull` ∇R."""
+    """An image with Ax and ∇Ψ, and with R if that is known, or else with ∇R."""
 
     x: Tensor
     intensity: Tensor
     gradient: Tensor
     penalty: Tensor | None = None
-    pull: Tensor | None = None
+    penalty_gradient: Tensor | None = None
 
 
 Step = Callable[[Point, Tensor], Tensor]  # From a point and each sample's length, to the next image.
@@ -45,22 +46,24 @@ Step = Callable[[Point, Tensor], Tensor]  # From a point and each sample's lengt
 
 @dataclass
 class PoissonObjective:
-    """Ψ for one batch of observations. R is given as a `potential`, as a `pull` ∇R, or not at all."""
+    """Ψ for one batch of observations. It has R, only ∇R, or no regulariser."""
 
     observation: Tensor
     forward: Operator
     adjoint: Operator
-    potential: Operator | None
-    pull: Operator | None
+    regularizer: Operator | None
+    regularizer_gradient: Operator | None
     minimum: float | None
     maximum: float | None
     minimum_denominator: float
 
     def __post_init__(self) -> None:
-        y, finfo = self.observation, torch.finfo(self.observation.dtype)
-        self._eps, self._tiny = finfo.eps, finfo.tiny**0.5
+        y = self.observation
+        self._eps = torch.finfo(y.dtype).eps
+        self._tiny = torch.finfo(y.dtype).tiny ** 0.5
+        self._counts = _total(y.detach())
         self.sensitivity = self.adjoint(torch.ones_like(y))
-        seen, self._counts = self.sensitivity.detach(), _total(y.detach())
+        seen = self.sensitivity.detach()
         # The flat image that gives as many counts. Derived sizes follow it, so units do not matter.
         level = self._counts / _total(seen)
         level = _spread(torch.where(level == 0, 1, level), seen)
@@ -90,13 +93,14 @@ class PoissonObjective:
 
     def at(self, x: Tensor) -> Point:
         point = self.data_term(x)
-        if self.potential is not None:
-            penalty, pull = _value_and_gradient(self.potential, x)
-            return Point(x, point.intensity, point.gradient + pull, penalty)
-        if self.pull is None:
+        if self.regularizer is not None:
+            penalty, penalty_gradient = _value_and_gradient(self.regularizer, x)
+            return Point(x, point.intensity, point.gradient + penalty_gradient, penalty)
+        if self.regularizer_gradient is None:
             return point
-        check_shape("regularizer_gradient(image)", pull := self.pull(x), *x.shape)
-        return Point(x, point.intensity, point.gradient + pull, None, pull)
+        penalty_gradient = self.regularizer_gradient(x)
+        check_shape("regularizer_gradient(image)", penalty_gradient, *x.shape)
+        return Point(x, point.intensity, point.gradient + penalty_gradient, None, penalty_gradient)
 
     def burg_step(self, point: Point, length: Tensor, step_size: float | None) -> Tensor:
         """x / (1 + τ·x·∇Ψ). τ is `length` times the step size, or else times 1 / max(x·Aᵀ1), the
@@ -117,24 +121,27 @@ class PoissonObjective:
         change = (weight * point.gradient).clamp_min(self.minimum_denominator - 1)
         return self.project(torch.addcmul(point.x, self.shift, change, value=-1) / (1 + change))
 
-    def rejects(self, old: Point, new: Point, caution: float) -> Tensor:
+    def rejects(self, old: Point, new: Point, end_weight: float) -> Tensor:
         """The samples for which the step from `old` to `new` is too long.
 
-        Near a solution, changes in Ψ drown in rounding, so the decrease is judged by the slopes
+        Near a solution, changes in Ψ are lost in rounding, so the decrease is judged by the slopes
         at both ends, and Ψ itself is only required not to rise. Where R has no value, its change
-        is taken from those slopes: a `caution` of ½ is exact if R is quadratic, and one of 1 is
+        is taken from those slopes: an `end_weight` of ½ is exact if R is quadratic, and one of 1 is
         an upper bound if R is convex.
         """
-        move, gain = new.x - old.x, new.intensity - old.intensity
-        before, after = _total(old.gradient * move), _total(new.gradient * move)
-        rise = _total(torch.addcmul(gain, self.observation, (new.intensity / old.intensity).log_(), value=-1))
+        move = new.x - old.x
+        before = _total(old.gradient * move)
+        after = _total(new.gradient * move)
+        log_ratio = (new.intensity / old.intensity).log_()
+        rise = _total(torch.addcmul(new.intensity - old.intensity, self.observation, log_ratio, value=-1))
         size = self._counts
         if old.penalty is not None and new.penalty is not None:
-            rise, size = rise + (new.penalty - old.penalty), size + 8 * old.penalty.abs()
-        elif old.pull is not None and new.pull is not None:
-            rise = rise + _total(old.pull.lerp(new.pull, caution) * move)
+            rise = rise + (new.penalty - old.penalty)
+            size = size + 8 * old.penalty.abs()
+        elif old.penalty_gradient is not None and new.penalty_gradient is not None:
+            rise = rise + _total(old.penalty_gradient.lerp(new.penalty_gradient, end_weight) * move)
         descends = (after <= (2 * _SUFFICIENT - 1) * before) & (rise <= self._eps * size)
-        return ~descends & (before < 0)  # Neither a step of no length nor a NaN can be mended.
+        return ~descends & (before < 0)  # Shortening would help neither a zero step nor a NaN.
 
     def backtrack(self, x: Tensor, step: Step) -> Tensor:
         """One `step` from `x`, halved for each sample until Ψ falls."""
@@ -143,7 +150,8 @@ class PoissonObjective:
             point = self.at(x)
             return step(point, self._length_in_graph(point, step))
         draws = RandomState(x.device)
-        point, length = self.at(x), x.new_ones(len(x))
+        point = self.at(x)
+        length = x.new_ones(len(x))
         with torch.no_grad():
             for _ in range(_HALVINGS):
                 draws.rewind()  # A trial meets the same dropout masks.
@@ -153,7 +161,7 @@ class PoissonObjective:
         return step(point, length)
 
     def _halve(self, point: Point, step: Step, length: Tensor) -> tuple[Tensor, Tensor]:
-        rejected = self.rejects(point, self.at(step(point, length)), caution=1.0)
+        rejected = self.rejects(point, self.at(step(point, length)), end_weight=1.0)
         return torch.where(rejected, length / 2, length), rejected
 
     def _length_in_graph(self, point: Point, step: Step) -> Tensor:
@@ -174,19 +182,22 @@ class SpectralDescent:
     """
 
     def __init__(self, objective: PoissonObjective, start: Tensor, length: Tensor) -> None:
-        self._objective, self._length = objective, length
+        self._objective = objective
+        self._length = length
         self._point: Point | None = None
         self._start = start
 
     def __call__(self, _latest: Tensor) -> Tensor:
-        objective, old = self._objective, self._point
+        objective = self._objective
+        old = self._point
         if old is None:  # Not in the constructor: only these calls share the solve's dropout masks.
             self._point = objective.at(self._start)
             return self._start
         new = objective.at(objective.scaled_step(old, self._length))
-        rejected = objective.rejects(old, new, caution=0.5)
+        rejected = objective.rejects(old, new, end_weight=0.5)
         move = new.x - old.x
-        change, metric = new.gradient - old.gradient, (old.x + objective.shift) * objective.weight
+        change = new.gradient - old.gradient
+        metric = (old.x + objective.shift) * objective.weight
         curvature = _total(move * change)
         long = _total(move * move / metric) / curvature
         short = curvature / _total((change * move.sign()).square_() * metric)  # Without pixels at a bound.
@@ -198,9 +209,9 @@ class SpectralDescent:
         return self._point.x
 
 
-def _value_and_gradient(potential: Operator, x: Tensor) -> tuple[Tensor, Tensor]:
+def _value_and_gradient(regularizer: Operator, x: Tensor) -> tuple[Tensor, Tensor]:
     def penalties(x: Tensor) -> Tensor:
-        values = potential(x)
+        values = regularizer(x)
         if values.shape[:1] != x.shape[:1]:
             raise ValueError(
                 f"The regulariser must return a value for each of the {len(x)} samples; got shape "
@@ -212,13 +223,6 @@ def _value_and_gradient(potential: Operator, x: Tensor) -> tuple[Tensor, Tensor]
         raise NotImplementedError(
             "An exported program cannot differentiate regularizer. Give regularizer_gradient in its place."
         )
-    if is_transformed():
-        values, pullback = torch.func.vjp(penalties, x)[:2]
-        return values.detach(), pullback(torch.ones_like(values))[0]
-    differentiate = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
-        if not (differentiate and x.requires_grad):
-            x = (x.clone() if x.is_inference() else x.detach()).requires_grad_()
-        values = penalties(x)
-        (gradient,) = torch.autograd.grad(values, x, torch.ones_like(values), create_graph=differentiate)
-    return values.detach(), gradient
+    with outside_inference():
+        values, pullback = with_pullback(penalties, x.clone())  # Autograd refuses an inference tensor.
+        return values.detach(), pullback(torch.ones_like(values))

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 
-from ..._torch.modes import full_precision, is_transformed, uncompiled
+from ..._torch.modes import full_precision, uncompiled
+from ...operators.gate import can_bypass, fast_paths_allowed
 from ...operators.imaging import check_not_negative
-from ...operators.layer import identity, initial_state, is_plain
+from ...operators.layer import identity, initial_state
 from ...operators.linear import at_least_float32
 from ...solvers.checks import check_number, check_shape
-from ...solvers.config import SolverConfig, resolve_config
+from ...solvers.config import SolverConfig
 from ...solvers.problem import Iteration, Problem
 from ...solvers.result import SolverResult, register_as_pytree
-from ...solvers.solve import solve
+from ..base import EquilibriumModule
 from .mirror import Operator, PoissonObjective, SpectralDescent
 
 
@@ -33,17 +34,27 @@ def _counts(observation: Tensor) -> Tensor:
 
 
 class SILVABurgMirrorTransition(nn.Module):
-    """One mirror step in Burg's entropy, halved for each image until the objective falls.
+    """One mirror step in Burg's entropy, x ← x / (1 + τ·x·∇Ψ(x)), for Ψ = KL(y, Ax) + R(x).
+
+    τ is halved, for each image, until Ψ falls.
 
     Args:
         forward_operator: A: linear, with no negative entry, and of any shape. By default the identity.
         adjoint_operator: Aᵀ.
         regularizer_gradient: ∇R, as a function of the image.
-        regularizer: Or R itself, with one value a sample.
         step_size: The first τ to try; by default 1 / max(x·Aᵀ1).
         minimum: The least intensity; by default a rounding error of the mean one.
         maximum: The greatest intensity; by default there is none.
         minimum_denominator: Limits the factor by which one step can brighten a pixel.
+        regularizer: R itself, with one value for each sample, in place of its gradient.
+
+    Raises:
+        ValueError: Only one of A and Aᵀ is given, both R and ∇R are, or a bound is not positive.
+
+    Example:
+        >>> step = SILVABurgMirrorTransition(step_size=0.25)
+        >>> step(torch.tensor([[1.0, 1.0]]), torch.tensor([[1.0, 3.0]]))
+        tensor([[1., 2.]])
     """
 
     def __init__(
@@ -75,18 +86,41 @@ class SILVABurgMirrorTransition(nn.Module):
         check_number("minimum_denominator", minimum_denominator, 0, 1, closed="neither")
         self.forward_operator = identity if forward_operator is None else forward_operator
         self.adjoint_operator = identity if adjoint_operator is None else adjoint_operator
-        self.regularizer, self.regularizer_gradient = regularizer, regularizer_gradient
-        self.step_size, self.minimum, self.maximum = step_size, minimum, maximum
+        self.regularizer = regularizer
+        self.regularizer_gradient = regularizer_gradient
+        self.step_size = step_size
+        self.minimum = minimum
+        self.maximum = maximum
         self.minimum_denominator = minimum_denominator
 
     @uncompiled
     def forward(self, state: Tensor, observation: Tensor) -> Tensor:
+        """Takes the step.
+
+        Args:
+            state: x, positive, of shape (batch, ...).
+            observation: The counts y, shaped like Ax.
+
+        Returns:
+            The next x.
+
+        Raises:
+            ValueError: A count is negative, or a shape is wrong.
+        """
         with full_precision(state.device):
             objective = self._objective(observation, state)
             return objective.backtrack(state, partial(objective.burg_step, step_size=self.step_size))
 
     def data_gradient(self, state: Tensor, observation: Tensor) -> Tensor:
-        """Aᵀ(1 − y/Ax)."""
+        """The gradient of KL(y, Ax).
+
+        Args:
+            state: x, of shape (batch, ...).
+            observation: The counts y, shaped like Ax.
+
+        Returns:
+            Aᵀ(1 − y/Ax), shaped like x.
+        """
         return self._objective(observation, state).data_term(state).gradient
 
     def _objective(self, observation: Tensor, state: Tensor | None = None) -> PoissonObjective:
@@ -108,22 +142,41 @@ class SILVABurgMirrorTransition(nn.Module):
 @register_as_pytree
 @dataclass
 class SILVAPoissonMirrorOutput:
-    """The restored image x, its expected observation Ax, and the solve."""
+    """The result of `SILVAPoissonMirrorEquilibrium`.
+
+    Attributes:
+        output: The restored image x, (batch, ...).
+        intensity: Its expected counts Ax, shaped like the observation.
+        solver_result: The solve's record.
+
+    Example:
+        >>> result = SILVAPoissonMirrorEquilibrium()(torch.tensor([[2.0, 5.0]]), return_result=True)
+        >>> result.intensity.round()
+        tensor([[2., 5.]])
+    """
 
     output: Tensor
     intensity: Tensor
     solver_result: SolverResult
 
 
-class SILVAPoissonMirrorEquilibrium(nn.Module):
+class SILVAPoissonMirrorEquilibrium(EquilibriumModule):
     """x = transition(x, y): the image at which mirror descent on the observation y comes to rest.
 
     With `solver="picard"` the solve repeats the transition itself. The default reaches the same
     resting points by better scaled steps, under the same rule that the objective must not rise.
 
     Args:
+        transition: Called as `transition(state, observation)`; by default a
+            `SILVABurgMirrorTransition` with no blur and no regulariser.
         initializer: The start, as a function of the observation; by default its back-projection.
         intensity_operator: Gives the result's `intensity`; by default the transition's A.
+        config: The solver's options.
+
+    Example:
+        >>> transition = SILVABurgMirrorTransition(regularizer_gradient=lambda x: x - 3)
+        >>> SILVAPoissonMirrorEquilibrium(transition=transition)(torch.tensor([[3.0, 8.0]])).round()
+        tensor([[3., 4.]])
     """
 
     def __init__(
@@ -134,14 +187,38 @@ class SILVAPoissonMirrorEquilibrium(nn.Module):
         intensity_operator: Operator | None = None,
         config: SolverConfig | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(config)
         self.transition: Any = SILVABurgMirrorTransition() if transition is None else transition
-        self.initializer, self.intensity_operator = initializer, intensity_operator
-        self.config = resolve_config(config)
+        self.initializer = initializer
+        self.intensity_operator = intensity_operator
 
-    def forward(self, observation: Tensor, *, z0: Tensor | None = None, return_result: bool = False) -> Any:
+    @overload
+    def forward(
+        self, observation: Tensor, *, z0: Tensor | None = ..., return_result: Literal[False] = ...
+    ) -> Tensor: ...
+    @overload
+    def forward(
+        self, observation: Tensor, *, z0: Tensor | None = ..., return_result: Literal[True]
+    ) -> SILVAPoissonMirrorOutput: ...
+    def forward(
+        self, observation: Tensor, *, z0: Tensor | None = None, return_result: bool = False
+    ) -> Tensor | SILVAPoissonMirrorOutput:
+        """Restores each image, in float32 at least.
+
+        Args:
+            observation: The counts y, of shape (batch, size, ...).
+            z0: The start, shaped like the image, in place of `initializer`'s.
+            return_result: Whether to return Ax and the solve's record too.
+
+        Returns:
+            The image x, or a `SILVAPoissonMirrorOutput`.
+
+        Raises:
+            ValueError: A count is negative, or a shape is wrong.
+            ConvergenceError: The solve failed.
+        """
         y = _counts(observation)
-        # Half precision would drown the changes in Ψ by which a step is judged.
+        # Half precision would lose the changes in Ψ by which a step is judged.
         with full_precision(y.device):
             result = self._solve(y, z0)
         if not return_result:
@@ -163,7 +240,7 @@ class SILVAPoissonMirrorEquilibrium(nn.Module):
         else:
             start = SILVABurgMirrorTransition()._objective(y).interior(y) if z0 is None else z0
             problem = Problem(transition, start, (y,), 1)
-        return solve(problem, _descending(self.config))
+        return self.solve(problem, _descending(self.config))
 
 
 def _descending(config: SolverConfig) -> SolverConfig:
@@ -178,15 +255,15 @@ def _descending(config: SolverConfig) -> SolverConfig:
 def _mirror_problem(
     transition: SILVABurgMirrorTransition, objective: PoissonObjective, start: Tensor, config: SolverConfig
 ) -> Problem:
-    if config.solver == "picard" or not is_plain(transition, SILVABurgMirrorTransition):
+    if config.solver == "picard" or not can_bypass(
+        transition, SILVABurgMirrorTransition, recurse=False, traceable=True
+    ):
         return Problem(transition, start, (objective.observation,), 1, cost="moderate")
     searched = partial(objective.backtrack, step=objective.scaled_step)
-    if config.solver != "auto" or config.follows_steps or config.alpha != 1:
+    if config.solver != "auto" or config.follows_steps or config.alpha != 1 or not fast_paths_allowed():
         return Problem(searched, start, (), 1, cost="moderate")
 
     def iteration() -> Iteration:
-        if is_transformed():  # Spectral steps keep tensors from one call to the next, which it forbids.
-            return Iteration(searched, start.detach())
         length = start.new_ones(len(start))
         if transition.step_size is not None:
             length = transition.step_size * (start * objective.sensitivity).flatten(1).amax(1)

@@ -1,0 +1,1 @@
+"""Paths that lead to an equilibrium."""
