@@ -148,40 +148,6 @@ def checkpoint_agreement(family):
     return {"configurations": len(variants), "gap": max(gaps)}
 
 
-EQUATIONS = {
-    "elliptic": (silva.make_periodic_elliptic_dataset, "forcing"),
-    "Darcy": (silva.make_darcy_dataset, "coefficient"),
-    "Navier-Stokes": (silva.make_navier_stokes_dataset, "forcing"),
-}
-
-
-def pde_residuals(name):
-    """Train a small Fourier model for 100 steps, and measure both residuals on fields not trained on."""
-    torch.manual_seed(0)
-    build, inputs = EQUATIONS[name]
-    train, test = build(samples=64), build(samples=16, seed=1)
-    x, held_out = getattr(train, inputs), getattr(test, inputs)
-    options = {"modes": (6, 6), "coordinates": name == "Darcy", "padding": 2 * (name == "Darcy")}
-    model = silva.SILVAFNODEQ(x.shape[1], 8, 1, state_scale=0.1, injection="inside", **options)
-
-    def predict(fields):
-        result = model((fields - x.mean()) / x.std(), return_result=True)
-        return result.output * train.target.std(), result.solver_result.residual
-
-    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
-    for _ in range(100):
-        rows = torch.randint(len(x), (8,))
-        optimizer.zero_grad()
-        F.mse_loss(predict(x[rows])[0], train.target[rows]).div(train.target.var()).backward()
-        optimizer.step()
-    with torch.no_grad():
-        prediction, solver = predict(held_out)
-    load = test.equation_residual(torch.zeros_like(prediction)).norm()
-    equation, target = (float(test.equation_residual(u).norm() / load) for u in (prediction, test.target))
-    error = relative_error([prediction], [test.target])
-    return {"error": error, "solver": solver, "equation": equation, "target": target}
-
-
 def kernel_gain(make_step):
     """A training step's time with PyTorch's usual kernels over that with ours, where we have any."""
     step = make_step()
@@ -214,4 +180,3 @@ def jobs():
     settings = product((0.01, 0.1), (1, 16), (1e-3, 1e-4))
     yield {f"extra/delta/{'/'.join(map(str, s))}": partial(delta_inference, *s) for s in settings}
     yield {f"extra/checkpoints/{family}": partial(checkpoint_agreement, family) for family in CHECKPOINTS}
-    yield {f"extra/residuals/{name}": partial(pde_residuals, name) for name in EQUATIONS}

@@ -222,10 +222,6 @@ class Results:
             "checkpoints", ["Family"], configurations="Configurations", gap="Outputs differ by"
         )
 
-    def residuals(self):
-        columns = {"solver": "Solver's residual", "equation": "PDE residual", "target": "The target's"}
-        return self._extra("residuals", ["Equation"], error="Relative L2", **columns)
-
     def bars(self):
         def marked(interface):
             found = self.by_family(interface).items()
