@@ -344,6 +344,16 @@ class TestMonotoneGraph:
         with pytest.raises(ValueError, match=r"directed.*certificate is -"):
             model(x, cycle)
 
+    def test_each_graph_of_a_batch_is_certified_on_its_own(self, float64):
+        model = build("mignn")
+        model.transition.skew_factor.data *= 40  # Too strong for a directed cycle.
+        x = torch.randn(12, 3)
+        batch = torch.arange(12) // 6
+        alone = torch.cat((model(x[:6], ring(6)), model(x[6:], star(5))))
+        assert_close(model(x, torch.cat((ring(6), star(5) + 6), 1), batch=batch), alone)
+        with pytest.raises(ValueError, match="directed"):
+            model(x, torch.cat((ring(6), ring(6)[:, :6] + 6), 1), batch=batch)
+
     def test_gradients_reach_the_weights_of_directed_edges(self, float64):
         model, x, edges = build("mignn", margin=0.5), torch.randn(5, 3), torch.randint(5, (2, 6))
         weights = (0.5 + torch.rand(6)).requires_grad_()

@@ -66,6 +66,8 @@ class SILVAGraph(LinearMap):
         tensor([0., 0., 4.])
     """
 
+    _recipe: _Recipe | None
+
     @uncompiled
     def __init__(
         self, graph: Tensor, num_nodes: int | None = None, edge_weight: Tensor | None = None
@@ -90,7 +92,7 @@ class SILVAGraph(LinearMap):
         self._kernel = Kernel(self.pattern, values)
         self._derived = Memo()
         self._radius: float | None = None
-        self._recipe: _Recipe | None = None
+        self._recipe = None
 
     @staticmethod
     @uncompiled
@@ -233,16 +235,18 @@ class SILVAGraph(LinearMap):
     def is_symmetric(self) -> bool:
         """Whether every edge has a reverse of the same weight, to rounding."""
         graph = self._current()
-        return graph.num_nodes == 0 or graph.derive("symmetric", graph._equals_transpose)
+        return graph.num_nodes == 0 or graph.derive("symmetric", lambda: not largest(graph.directed_nodes()))
 
     @torch.no_grad()
-    def _equals_transpose(self) -> bool:
-        """Compares P and Pᵀ on a random vector, which needs no search for each edge's reverse."""
-        values = self._values
-        x = probe(values[self._diagonal, None])
-        rounding = 8 * torch.finfo(values.dtype).eps * self.with_values(values.abs())(x.abs())
+    def directed_nodes(self) -> Tensor:
+        """Shape (nodes,): whether each node has an edge that lacks a reverse of the same weight."""
+        # Comparing P and Pᵀ on a random vector needs no search for each edge's reverse.
+        graph = self._current()
+        values = graph._values
+        x = probe(values[graph._diagonal, None])
+        rounding = 8 * torch.finfo(values.dtype).eps * graph.with_values(values.abs())(x.abs())
         with full_precision(x.device):
-            return largest((self(x) - self.T(x)).abs() - rounding) <= 0
+            return ((graph(x) - graph.T(x)).abs() > rounding)[:, 0]
 
     def radius_bound(self, batch: Tensor | None = None, steps: int = _POWER_STEPS) -> Tensor:
         """A differentiable upper bound on the spectral radius of |P|, and so of P.

@@ -199,7 +199,7 @@ class SILVAEfficientInfiniteGraphEquilibrium(EquilibriumModule):
         if spectrum is not None and config.follows_steps:  # The closed form has no steps to follow.
             config = replace(config, backward_mode="implicit")
         if propagation is not None and can_bypass(self.equation, _Model.equation, traceable=True):
-            closed_form = spectrum and partial(solve_in_eigenbasis, spectrum)
+            closed_form = None if spectrum is None else partial(solve_in_eigenbasis, spectrum)
             problem = propagation.problem(injection, z0, config, closed_form)
         else:
             start = initial_state(z0, injection)
@@ -228,7 +228,8 @@ class SILVAEfficientInfiniteGraphEquilibrium(EquilibriumModule):
             spectrum = check_spectrum(spectrum, graph)
         elif self.solve_mode == "closed_form":
             spectrum = graph_spectrum(graph)
-        propagation = LinearPropagation(graph, channels, radius=spectrum and spectral_radius(spectrum))
+        radius = None if spectrum is None else spectral_radius(spectrum)
+        propagation = LinearPropagation(graph, channels, radius=radius)
         may_choose = spectrum is None and self.solve_mode == "auto" and can_skip_steps(self.config)
         if may_choose and closed_form_is_cheaper(propagation, self.config.tol):
             spectrum = graph_spectrum(graph)

@@ -19,6 +19,7 @@ from ...operators.linear import (
     spectral_norm,
     with_cpu_fallback,
 )
+from ...operators.pooling import pool
 from ...operators.splitting import MonotoneOperator, monotone_problem
 from ...solvers.config import SolverConfig
 from ...solvers.problem import Problem
@@ -67,9 +68,15 @@ class LowRank(LinearMap):
 
 
 class GraphMonotoneOperator(MonotoneOperator):
-    """G⊗W. Every bound comes from a small matrix for W and one number for the graph."""
+    """G⊗W. Every bound comes from a small matrix for W and one number for the graph.
 
-    def __init__(self, adjacency: SILVAGraph, channels: Dense | LowRank, margin: float) -> None:
+    Args:
+        graphs: Each node's graph, if this is a batch of them.
+    """
+
+    def __init__(
+        self, adjacency: SILVAGraph, channels: Dense | LowRank, margin: float, graphs: Tensor | None
+    ) -> None:
         if isinstance(channels, Dense):
             like = channels.matrix.new_empty(0, len(channels.matrix))
             self.core = at_least_float32(channels.matrix.detach())
@@ -77,6 +84,7 @@ class GraphMonotoneOperator(MonotoneOperator):
             like = channels.left.new_empty(0, len(channels.left))
             self.core = channels.core()
         self.adjacency = adjacency
+        self.graphs = graphs
         weight = Propagation(half_laplacian(adjacency), channels)
         super().__init__(weight, margin, partial(_reflection, channels, like, margin), like, exact=False)
 
@@ -85,12 +93,17 @@ class GraphMonotoneOperator(MonotoneOperator):
         """W's root mean square singular value. An export cannot read it, and guesses."""
         return 2.0 if torch.compiler.is_exporting() else largest(self.core.norm()) / math.sqrt(len(self.core))
 
-    def _certificate_given(self, graph_norm: Tensor | float) -> Tensor:
-        """The certificate, from a bound on Â in the norm in which it is measured."""
+    def _certificate_given(self, graph_norm: Tensor | float, directed: Tensor | None = None) -> Tensor:
+        """The certificate, from a bound on Â in the norm in which it is measured.
+
+        With `directed`, which says whether each node's graph is, it is that of the worst graph.
+        """
         top = largest_symmetric_eigenvalue(self.core)
-        if self.adjacency.is_symmetric():  # G's eigenvalues lie in [0, 1].
-            return 1 - top.clamp_min(0)
-        return 1 - (top + graph_norm * spectral_norm(self.core)) / 2
+        undirected = 1 - top.clamp_min(0)  # G's eigenvalues then lie in [0, 1].
+        if self.adjacency.is_symmetric():
+            return undirected
+        general = 1 - (top + graph_norm * spectral_norm(self.core)) / 2
+        return general if directed is None else torch.where(directed, general, undirected).amin()
 
     @torch.no_grad()
     def certificate(self) -> Tensor:
@@ -108,7 +121,11 @@ class GraphMonotoneOperator(MonotoneOperator):
             return quick
         # A normalised graph reports its known bound of 1. A copy is bounded afresh, often lower.
         adjacency = self.adjacency.with_values(self.adjacency.values)
-        return self._certificate_given(adjacency.radius_bound(steps=_CAREFUL_STEPS).clamp_max(1))
+        radius = adjacency.radius_bound(self.graphs, _CAREFUL_STEPS).clamp_max(1)
+        if self.graphs is None:
+            return self._certificate_given(radius)
+        directed = pool(adjacency.directed_nodes()[:, None].float(), self.graphs, "max")[self.graphs, 0]
+        return self._certificate_given(radius, directed > 0)
 
     def check_well_posed(self) -> None:
         """Refuses a directed graph on which one solution cannot be certified."""

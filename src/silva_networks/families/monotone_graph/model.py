@@ -174,11 +174,12 @@ class SILVAMonotoneGraphEquilibrium(EquilibriumModule):
             ConvergenceError: The solve failed.
         """
         check_features("inputs", inputs)
+        graphs = independent_graphs(batch, edge_index, inputs)
         transition = self.transition
         operator = splitting = None
         if is_unmodified(transition, SILVAMonotoneGraphTransition, recurse=False):
             adjacency = normalized_adjacency(edge_index, inputs, edge_weight)
-            operator = GraphMonotoneOperator(adjacency, transition._channels(), transition.margin)
+            operator = GraphMonotoneOperator(adjacency, transition._channels(), transition.margin, graphs)
             operator.check_well_posed()
         if operator and can_bypass(transition, SILVAMonotoneGraphTransition, recurse=False, traceable=True):
             splitting, step = operator.choose_splitting(self.splitting, transition.step_size, self.config)
@@ -186,7 +187,7 @@ class SILVAMonotoneGraphEquilibrium(EquilibriumModule):
         else:
             start = initial_state(z0, inputs.new_empty(inputs.shape[0], self.state_dim))
             problem = Problem(lambda z: transition(z, inputs, edge_index, edge_weight), start)
-        result = self.solve(replace(problem, sample_index=independent_graphs(batch, edge_index, inputs)))
+        result = self.solve(replace(problem, sample_index=graphs))
         output = self.readout(result.z)
         if not return_result:
             return output
