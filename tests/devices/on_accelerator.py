@@ -9,6 +9,8 @@ import torch
 from contract import Trial, all_cases, assert_near, build
 from devices.accelerator import DEVICE
 
+import silva_networks as silva
+
 CASES = all_cases()
 
 
@@ -44,3 +46,10 @@ def test_certificates_can_be_read(case):
         )
     values = [getattr(result, field.name) for field in dataclasses.fields(result)]
     assert not any(value.isnan().any() for value in values if isinstance(value, torch.Tensor))
+
+
+@pytest.mark.parametrize("make", [silva.make_periodic_elliptic_dataset, silva.make_navier_stokes_dataset])
+def test_spectral_residuals_need_no_float64_on_the_device(make):
+    residual = make(samples=1, device=DEVICE).equation_residual()
+    assert residual.device.type == DEVICE.type
+    assert residual.abs().max() < 1e-3

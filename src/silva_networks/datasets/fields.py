@@ -33,6 +33,11 @@ def _candidate(candidate: Tensor | None, target: Tensor) -> Tensor:
     return candidate
 
 
+def _in_float64(field: Tensor) -> Tensor:
+    """Spectral derivatives magnify rounding. MPS has no float64, so its fields go to the CPU."""
+    return (field.cpu() if field.is_mps else field).double()
+
+
 def _wavenumbers(like: Tensor) -> tuple[Tensor, Tensor]:
     """The whole-number frequencies of `fft2(like)`, along the height and the width."""
     down, across = (
@@ -82,7 +87,8 @@ class SILVAPeriodicEllipticBatch:
     def equation_residual(self, candidate: Tensor | None = None) -> Tensor:
         """(−Δ + mass)u − forcing at each point, with spectral derivatives."""
         u = _candidate(candidate, self.target)
-        return (_filtered(u.double(), _elliptic_symbol(u.double(), self.mass)) - self.forcing).to(u.dtype)
+        precise = _in_float64(u)
+        return (_filtered(precise, _elliptic_symbol(precise, self.mass)) - _in_float64(self.forcing)).to(u)
 
 
 def _elliptic_symbol(like: Tensor, mass: float) -> Tensor:
@@ -272,10 +278,10 @@ class SILVANavierStokesBatch:
     def equation_residual(self, candidate: Tensor | None = None) -> Tensor:
         """u·∇ω − νΔω − curl(forcing) at each point, with spectral derivatives."""
         vorticity = _candidate(candidate, self.target)
-        force = self.forcing.double()
+        force = _in_float64(self.forcing)
         kx, ky = _wavenumbers(force)
         curl = _filtered(force[:, 1:], 1j * kx) - _filtered(force[:, :1], 1j * ky)
-        return (_transport(vorticity.double(), self.viscosity) - curl).to(vorticity.dtype)
+        return (_transport(_in_float64(vorticity), self.viscosity) - curl).to(vorticity)
 
 
 def _uncurl(vorticity: Tensor) -> Tensor:

@@ -80,6 +80,7 @@ class Pattern:
             entries = torch.searchsorted(ordered, keys)
         else:
             ordered, entries = keys.unique(return_inverse=True)
+            entries = entries.int()
         pattern = Pattern(size, (ordered >> shift).int(), ordered.int() & (1 << shift) - 1)
         return pattern, entries[: rows.shape[0]], entries[rows.shape[0] :]
 
