@@ -239,7 +239,10 @@ class SILVAPhysicsInformedEquilibrium(EquilibriumModule):
             product, forcing = self._linearize(times.repeat(size, 1), state.repeat(size, 1))
             columns = product(identity.repeat_interleave(count, 0)).view(size, count, size)
         system = at_least_float32(identity - columns.permute(1, 2, 0))
-        return torch.linalg.solve(system, forcing[:count, :, None].to(system))[..., 0].to(state)
+        rhs = forcing[:count, :, None].to(system)
+        # MPS lacks the kernel that the gradient of `solve` calls.
+        tangent = torch.linalg.inv(system) @ rhs if system.is_mps else torch.linalg.solve(system, rhs)
+        return tangent[..., 0].to(state)
 
     def _iterated_tangent(self, times: Tensor, state: Tensor) -> Tensor:
         product, forcing = self._linearize(times, state)

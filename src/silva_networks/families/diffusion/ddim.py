@@ -66,8 +66,8 @@ class Coefficients:
         variance = (eta**2 * (1 - level / next_level) * (1 - next_level) / (1 - level)).clamp_min(0)
         squares = (level, 1 - level, next_level, 1 - next_level - variance, variance)
         dtype = torch.promote_types(like.dtype, torch.float32)
-        roots = torch.stack(squares).clamp_min(0).sqrt().to(dtype).to(like.device)
-        return Coefficients(*roots.view(len(squares), -1, *[1] * like.ndim))
+        roots = (square.clamp_min(0).sqrt().to(dtype) for square in squares)
+        return Coefficients(*(root.to(like.device).view(-1, *[1] * like.ndim) for root in roots))
 
     def __getitem__(self, index: slice) -> Coefficients:
         return Coefficients(*(value[index] for value in vars(self).values()))

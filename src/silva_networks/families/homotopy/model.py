@@ -195,6 +195,8 @@ class SILVAHomotopyEquilibrium(EquilibriumModule):
         problem = self._problem(start, condition, solved_once=self._is_direct() and not return_result)
         if self._is_direct():
             result = self.solve(preconditioned(problem, self.transition, z0 is not None, self.config))
+            if not return_result:  # An exported solve has no record to read.
+                return self.readout(result.z)
             path = _Path([start, result.z], result.iterations, math.inf, result.solver, result=result)
         elif self.path == "continuation":
             path = self._continue(problem)
