@@ -19,7 +19,7 @@ from rich.table import Table
 
 from .families.registry import FAMILIES
 from .tasks.catalog import TASKS, TaskError
-from .tasks.reports.results import verdict
+from .tasks.reports.results import recalls, verdict
 from .tasks.run import folder, settings
 from .tasks.run.values import FlagText, convert, settable_types
 from .tasks.user.options import DataOptions
@@ -247,12 +247,14 @@ def _number(value: float | None) -> str:
 def _print_results(record: Mapping[str, Any], out: Path) -> None:
     """Each metric, with the baselines' values of it below."""
     console = _console()
-    shown = {name: _number(value) for name, value in record["metrics"].items()}
+    shown = {name: _number(value) for name, value in record["metrics"].items() if "recall[" not in name}
     baselines = [name for name in shown if f"test_{name.partition('_test_')[2]}" in shown]
     for name in (name for name in shown if name not in baselines):
         console.print(f"{name}: {shown[name]}")
         for other in (other for other in baselines if other.endswith(f"_{name}")):
             console.print(f"  baseline, {other.removesuffix(f'_{name}')}: {shown[other]}")
+    if found := [f"{label!r} {_number(value)}" for label, value in recalls(record).items()]:
+        console.print(f"recall of each class: {', '.join(found)}")
     match verdict(record):
         case "worse than", baseline, score:
             metric = record["headline"]["metric"]

@@ -108,6 +108,22 @@ def test_users_text_stays_text(record):
     assert ["file", "a\\udcff\\x1b.csv"] in page.rows
 
 
+def test_a_page_on_a_users_file_is_in_their_terms(record):
+    record["task"] = "table"
+    record["settings"]["data"] = "/home/ann/parts.csv"
+    record["data"] = {"target": {"name": LABELS[0]}}
+    record["notes"] = ["Read 9 rows.", "Warning: a leak."]
+    record["metrics"] |= {"test_auc": 0.75, "test_recall[needs_repair]": 0.25}
+    page = Page(run_page(record, [], [], [], None, []))
+    page.check_inert()
+    assert page.texts[0] == f"Predicting {LABELS[0]} from parts.csv"
+    assert ["needs_repair", "0.25"] in page.rows
+    assert ["AUC", "0.75"] in page.rows
+    assert [row[0] for row in page.rows if row and "_" in row[0]] == ["needs_repair"]
+    order = ["Warning: a leak.", "Results", "Read 9 rows.", "Learning", "Settings", "Solver"]
+    assert sorted(order, key=page.texts.index) == order
+
+
 def test_confusion_counts_and_rare_classes():
     sheet = pictures.Confusion("", [0, 0, 0, 2], [0, 0, 2, 3], "abcd").sheet()
     assert sheet.columns == ["a", "c", "d"]
@@ -166,7 +182,7 @@ def test_comparison(record):
     page = Page(text := comparison_page(records))
     page.check_inert()
     assert page.rows[0] == ["first", name]
-    assert ["model.state_dim", "not set", "7"] in page.rows
+    assert ["model: state width", "not set", "7"] in page.rows
     assert "seed" not in page.texts
     assert "<strong>1</strong>" in text
     assert "do not measure" not in text

@@ -40,7 +40,12 @@ def test_objects_are_never_unpickled(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("y", "message"), [(np.where(X == 9, np.nan, X), "first at index 1"), (X * 1j, "complex")]
+    ("y", "message"),
+    [
+        (np.where(X == 9, np.inf, X), "infinity .* first at index 1"),
+        (np.where(X > 12, np.nan, X), "nothing but NaN .* first at index 2"),
+        (X * 1j, "complex"),
+    ],
 )
 def test_unfit_values_are_explained(tmp_path, y, message):
     np.savez(tmp_path / "a.npz", x=X, y=y)

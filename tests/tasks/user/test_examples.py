@@ -102,12 +102,12 @@ def test_the_target_decides_the_kind(y, options, classes):
         (["a", "b"], {"kind": "regression"}, "should hold numbers but has 'a'"),
         (["a", "b"] * 4 + [""] * 52, {}, "at least 10 examples"),
         (["a", "b"], {"drop": ("y",)}, "is the target"),
-        (["a", "b"], {"split": "x"}, "must say train, validation, test"),
+        (["a", "b"], {"split": "part"}, "must say train, validation, test"),
     ],
 )
 def test_an_unfit_target_is_explained(y, options, message):
     with pytest.raises(TaskError, match=message):
-        examples({"x": X, "y": np.resize(y, ROWS)}, **options)
+        examples({"x": X, "part": np.resize(["train", "tset"], ROWS), "y": np.resize(y, ROWS)}, **options)
 
 
 def test_the_split_covers_labelled_rows_and_trains_on_every_class():
@@ -126,4 +126,83 @@ def test_a_column_can_give_the_split():
     found = examples({"x": X, "set": ["Train"] * 40 + ["test"] * 15 + [""] * 5, "y": LABELS}, split="set")
     assert list(found.split.test) == list(range(40, 55))
     assert sorted([*found.split.train, *found.split.validation]) == list(range(40))
+    assert [feature.name for feature in found.features] == ["x"]
+
+
+def warnings_of(found):
+    return " ".join(note for note in found.notes if note.startswith("Warning: "))
+
+
+def test_times_and_indices_are_inputs():
+    rows = np.arange(ROWS)
+    found = examples({"Jahr": 1965 + rows, "day": rows, "air quality index": rows**2, "n": rows, "y": X})
+    assert [feature.name for feature in found.features] == ["air quality index", "day", "Jahr"]
+
+
+def test_ordinary_columns_bring_no_warning():
+    random = np.random.default_rng(0)
+    tails = {"income": random.lognormal(10, 1.5, 2000).round(-2), "visits": random.poisson(0.5, 2000)}
+    doses = random.choice([1, 2, 4, 8, 16], 2000)
+    assert not warnings_of(examples(tails | {"dose": doses, "y": doses + 3 * random.normal(size=2000)}))
+
+
+@pytest.mark.parametrize(("mark", "every"), [(-999, 5), (-12, 5), (1e5, ROWS)])
+@pytest.mark.parametrize("name", ["x", "y"])
+def test_a_far_value_is_named_until_it_is_marked_missing(name, mark, every):
+    columns = {"x": X**2, "y": X}
+    columns[name] = np.where(np.arange(ROWS) % every == 3, mark, columns[name])
+    assert f"{name!r} has {ROWS // every} value" in warnings_of(examples(columns))
+    assert not warnings_of(examples(columns, missing=(str(mark),)))
+
+
+def test_a_mark_that_matches_nothing_is_named():
+    assert "'-999' matches no cell" in warnings_of(examples({"x": X**2, "y": X}, missing=("-999",)))
+
+
+def test_a_far_date_leaves_the_others_their_scale():
+    dates = ["9999-12-31", *pd.date_range("2024-01-01", periods=ROWS - 1).astype(str)]
+    (feature,) = examples({"until": dates, "y": X}, split="ordered").features
+    assert feature.scale == pytest.approx(np.arange(41).std())
+
+
+@pytest.mark.parametrize(
+    ("leak", "y"),
+    [
+        (X.round(1), X),
+        (np.exp(3 * X), X),
+        (X, X > 0.2),
+        (np.char.add("band ", (2 * X).round().astype(str)), X),
+    ],
+)
+def test_a_column_that_gives_the_target_away_is_named(leak, y):
+    columns = {"x": X[::-1], "leak": leak, "y": y}
+    assert "'leak' alone" in warnings_of(examples(columns))
+    assert "alone" not in warnings_of(examples(columns, keep=("leak",)))
+
+
+def test_copies_from_two_exports_stay_together_or_are_named():
+    columns = {"x": np.tile(X, 2), "z": np.tile(X**2, 2), "export": np.repeat([1, 2], ROWS)}
+    columns["y"] = np.tile(X[::-1], 2)
+    assert sum(len(set(rows % ROWS)) for rows in examples(columns).split) == ROWS
+    assert "18 rows that training has too" in warnings_of(examples(columns, split="ordered"))
+
+
+@pytest.mark.parametrize("drop", [(), ("date",)])
+def test_an_ordered_split_tests_on_the_future(drop):
+    dates = pd.date_range("2024-01-01", periods=ROWS)
+    for order in (dates, dates[::-1]):
+        train, validation, test = examples(
+            {"date": order, "x": X, "y": LABELS}, split="ordered", drop=drop
+        ).split
+        assert order[train].max() < order[validation].min() < order[validation].max() < order[test].min()
+    shuffled = examples({"date": dates[X.argsort()], "x": X, "y": LABELS}, split="ordered", drop=drop)
+    assert "not in the order of 'date'" in warnings_of(shuffled)
+
+
+def test_a_split_by_group_keeps_each_patient_in_one_part():
+    patients = np.arange(ROWS) % 20
+    columns = {"patient_id": patients, "x": X, "y": LABELS}
+    assert "--split 'patient_id'" in warnings_of(examples(columns))
+    found = examples(columns, split="patient_id")
+    assert [len(set(patients[rows])) for rows in found.split] == [14, 3, 3]
     assert [feature.name for feature in found.features] == ["x"]

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.datasets import load_digits
+from sklearn.metrics import recall_score, roc_auc_score
 from sklearn.model_selection import train_test_split
 from tiny_tasks import invoke
 
@@ -62,6 +63,19 @@ def test_a_table_run_beats_its_baselines(table_run):
     assert metrics["test_accuracy"] == pytest.approx((saved["true"] == saved["prediction"]).mean())
     assert metrics["test_accuracy"] >= 0.9
     assert max(metrics["linear_test_accuracy"], metrics["majority_test_accuracy"]) < 0.8
+
+
+def test_each_class_has_its_recall_and_two_their_auc(table_run):
+    metrics = table_run.record["metrics"]
+    saved = read_csv(table_run.folder / "test_predictions.csv")
+    recalls = recall_score(saved["true"], saved["prediction"], labels=["-2", "'=1+1"], average=None)
+    assert [metrics["test_recall[-2]"], metrics["test_recall[=1+1]"]] == pytest.approx(recalls)
+    assert metrics["test_auc"] == pytest.approx(roc_auc_score(saved["true"] == "-2", saved["probability_-2"]))
+
+
+def test_an_input_far_outside_its_training_range_is_named(table_run):
+    with pytest.warns(UserWarning, match="'noise' is far outside its training range"):
+        table_run.predict(shop().assign(noise=lambda rows: 1000 * rows["noise"]))
 
 
 def test_the_command_reproduces_the_test_predictions_from_another_layout(table_run, tmp_path):
@@ -234,6 +248,33 @@ def test_fields_are_reproduced_in_their_own_layout_and_units(tmp_path):
     assert run.predict(waves(32)[0]).shape == (40, 32, 2)
     with pytest.raises(TaskError, match=r"shaped \(samples, 16\) as in training"):
         run.predict(y)
+    with pytest.raises(TaskError, match="trained on inputs without"):
+        run.predict(np.where(x > 0, x, np.nan))
+    with pytest.warns(UserWarning, match="far outside its training range"):
+        run.predict(20 * x[:1])
+
+
+@pytest.mark.parametrize("moving", [False, True])
+def test_nan_cells_are_a_mask(tmp_path, moving):
+    """A hole that is the same in all targets; or one that moves, and that the input shows too."""
+    x, y = waves()
+    hole = (np.arange(16) + moving * np.arange(40)[:, None]) % 16 < 4
+    y[hole] = np.nan
+    x[hole & moving] = np.nan
+    patients = np.arange(40) // 4
+    np.savez(tmp_path / "waves.npz", x=x, y=y, patient=patients)
+    run = train(tmp_path, "fields", tmp_path / "waves.npz", split="patient", state_channels=8, epochs=4)
+    predicted = run.predict(x)
+    np.testing.assert_array_equal(np.isnan(predicted), np.isnan(y))
+    np.testing.assert_array_equal(np.isnan(run.predict(x.repeat(2, 1))), np.isnan(y.repeat(2, 1)))
+    saved = np.load(run.folder / "test_predictions.npz")
+    test = saved["index"]
+    np.testing.assert_allclose(predicted[test], saved["prediction"], rtol=0, atol=1e-4)
+    assert len(test) == 4 * len(set(patients[test]))
+    errors = np.sqrt(np.nansum((predicted - y) ** 2, (1, 2)) / np.nansum(y**2, (1, 2)))
+    metrics = run.record["metrics"]
+    assert metrics["test_relative_l2"] == pytest.approx(errors[test].mean(), rel=1e-3)
+    assert metrics["test_relative_l2"] < metrics["mean_test_relative_l2"]
 
 
 def test_version_1_runs_give_their_predictions():

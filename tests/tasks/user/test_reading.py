@@ -46,6 +46,8 @@ SAVED = {
     "title": "Label,,\nExported,2024-01-31\n\n" + CLEAN,
     "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
     "totals": CLEAN + "Total,,\n",
+    "notes": CLEAN.replace("\n7", "\nSecond page\n7") + "\nExported 2024-05-01,,\n",
+    "repeated header": CLEAN.replace("\n7", "\nprice,colour,label\n7"),
     "NA": CLEAN.replace("\n,", "\nNA,"),
     "question mark": CLEAN.replace("\n,", "\n?,"),
     "case and spaces": CLEAN.replace("price", " PRICE").replace("5,red", "5,RED ").replace(",", ", "),
@@ -102,6 +104,10 @@ def test_a_file_without_a_header_loses_no_row(tmp_path):
         (["12 %", "0.5%"], {}, [12, 0.5]),
         (["3 kg", "none", "-", "#DIV/0!"], {}, [3, np.nan, np.nan, np.nan]),
         (["3", "-999.0"], {"missing": ("-999",)}, [3, np.nan]),
+        (["3.5", "-999.000", "-9.99e2"], {"missing": ("-999",)}, [3.5, np.nan, np.nan]),
+        (["3,5", "-99,900"], {"missing": ("-99.9",)}, [3.5, np.nan]),
+        (["3.5", "1.000"], {"missing": ("1000",)}, [3.5, 1]),
+        (["1.234e5", "2"], {"decimal": "comma"}, [123400, 2]),
     ],
 )
 def test_numbers(tmp_path, cells, options, values):
@@ -171,7 +177,8 @@ def test_words_that_can_mark_a_gap_stay_categories(tmp_path):
         ("t.csv", "x,label\n1,a\n1,5,b\n2,a\n", "Row 3 .* more cells"),
         ("t.csv", "x,label\n1,a\n2,a\n1,5,6,b\n", "Row 4 .* more cells"),
         ("t.txt", "x y label\n1 2 a\n1 a\n3 4 b\n", "Row 3 .* fewer cells"),
-        ("t.csv", "Title\nlabel,x,y\na,1,\n\nb,2\na,3,4\n", "Row 5 .* fewer cells"),
+        ("t.csv", "Title\nlabel,x,y\na,1,0.5\n\nb,2.5\na,3,4.5\n", "Row 5 .* fewer cells"),
+        ("t.csv", 'x,y,label\n1,"5 in,a\n2,m,b\n3,"6 in,a\n', "quotation mark in line 2"),
         ("t.txt", "x label\n1 a\n2\n3 b\n", "Row 3 .* fewer cells"),
         ("t.csv", "how,x,label\nmean,1,a\nmean,b\nmax,3,b\n", "Row 3 .* fewer cells"),
         ("t.csv", 'x,label\n1,a\n2,"b\n3,a\n', "quotation mark"),
@@ -196,3 +203,91 @@ def test_a_last_row_of_totals_may_be_short(tmp_path):
 def test_another_encoding_is_read_when_named(tmp_path, encoding):
     table = read(tmp_path / "t.csv", "x\tlabel\né\ta\n".encode(encoding), encoding=encoding).table
     assert list(table["x"].cells()) == ["é"]
+
+
+def test_dates_may_lie_in_any_century(tmp_path):
+    days = [datetime.date(9999, 12, 31), datetime.date(1500, 1, 1), datetime.date(2024, 2, 1)]
+    expected = [(day - datetime.date(1970, 1, 1)).days for day in days]
+    assert list(column(tmp_path, map(str, days)).values) == expected
+
+
+def test_a_dotted_clock_stays_one_in_later_files(tmp_path):
+    assert list(column(tmp_path, ["1970-01-02 18.00.00"]).values) == [1.75]
+    trained = read(tmp_path / "t.csv", "x;label\n18.00.00;a\n12.00.00;b\n")
+    assert list(trained.dates(trained.table["x"]).values) == [0.75, 0.5]
+    table = read(tmp_path / "t.csv", "x;label\n06.01.00;a\n").table
+    later = Reader(table, DataOptions(), trained.habits)
+    assert later.dates(table["x"]).values == pytest.approx([361 / 1440])
+
+
+def sales():
+    random = np.random.default_rng(0)
+    numbers = {"units": random.integers(5, 90, 30), "label": random.uniform(10, 500, 30).round(2)}
+    return pd.DataFrame({"shop": np.repeat(["north", "east", "west"], 10), **numbers})
+
+
+def summary(rows, statistic, name):
+    return pd.DataFrame([{"shop": name, **rows[["units", "label"]].agg(statistic).round(2)}])
+
+
+SUMMARISED = {
+    "total": lambda rows: [rows, summary(rows, "sum", "Insgesamt")],
+    "no label": lambda rows: [rows, summary(rows, "sum", "")],
+    "on top": lambda rows: [summary(rows, "sum", "All shops"), rows],
+    "statistics": lambda rows: [rows, *(summary(rows, s, s[::-1]) for s in ("mean", "std", "min", "max"))],
+    "subtotals": lambda rows: [
+        *(part for _, own in rows.groupby("shop", sort=False) for part in (own, summary(own, "sum", "Σ"))),
+        summary(rows, "sum", "ΣΣ"),
+    ],
+}
+
+
+@pytest.mark.parametrize("form", SUMMARISED)
+def test_summary_rows_are_skipped_whatever_their_label(tmp_path, form):
+    table = read(tmp_path / "t.csv", pd.concat(SUMMARISED[form](sales())).to_csv(index=False)).table
+    assert list(map(float, table["label"].cells())) == list(sales()["label"])
+    assert "Skipped as totals" in table.notes[-1]
+
+
+@pytest.mark.parametrize("draw", ["normal", "poisson", "lognormal"])
+def test_rows_of_data_are_not_taken_for_summaries(tmp_path, draw):
+    random = np.random.default_rng(0)
+    for _ in range(10):
+        rows = pd.DataFrame(getattr(random, draw)(2, size=(25, 3)).round(1), columns=["x", "y", "label"])
+        rows["x"] = rows["x"].mask(random.random(25) < 0.3)
+        assert len(read(tmp_path / "t.csv", rows.to_csv(index=False)).table) == 25
+
+
+def test_empty_last_cells_may_be_left_off(tmp_path):
+    table = read(tmp_path / "t.csv", "label,x,comment\na,1.5,recheck\nb,2\na,3.5\n").table
+    assert list(table["x"].cells()) == ["1.5", "2", "3.5"]
+    assert list(table["comment"].cells()) == ["recheck", "", ""]
+
+
+@pytest.mark.parametrize(
+    ("content", "target", "options", "first_row"),
+    [
+        ('1.5  20 3.\t"a b"\n2.5  30 4.\t"c d"\n', "1", {}, ["1.5", "20", "3.", "a b"]),
+        ("Ann Lee\t5\nBo Wu\t6\n", "2", {}, ["Ann Lee", "5"]),
+        ("12 kg\t5\n13 kg\t6\n", "2", {}, "--separator tab or space"),
+        ("12 kg\t5\n13 kg\t6\n", "2", {"separator": "\\t"}, ["12 kg", "5"]),
+        ("x:y\n1:2\n", "y", {"separator": ":"}, ["1", "2"]),
+        ("x:y\n1:2\n", "y", {"separator": "colon"}, "must be one character or 'tab'"),
+        ("0 1\n1 2\n2 0\n", "2", {}, ["0", "1"]),
+        ("0 1\n1 2\n2 0\n", "1", {}, "--header 1 or --no-header"),
+        ("0 1\n1 2\n2 0\n", "1", {"no_header": True}, ["0", "1"]),
+        ("0 1\n1 2\n2 0\n", "1", {"header": 1}, ["1", "2"]),
+        ("0,1\n0.5,2\n1.5,0\n", "1", {}, ["0.5", "2"]),
+        ("Sales\n2019,2021\n5,6\n7,8\n", "2021", {}, ["5", "6"]),
+        ("red,a\nblue,b\n", "2", {}, "no column '2'.*--no-header"),
+        ("red,a\nblue,b\n", "2", {"no_header": True}, ["red", "a"]),
+        ("x,y\n1,2\n", "y", {"header": 9}, "--header must be a row"),
+    ],
+)
+def test_the_layout_is_found_or_its_flag_is_named(tmp_path, content, target, options, first_row):
+    if isinstance(first_row, str):
+        with pytest.raises(TaskError, match=first_row):
+            read(tmp_path / "t.txt", content, [target], **options).table[target]
+    else:
+        table = read(tmp_path / "t.txt", content, [target], **options).table
+        assert [column.cells()[0] for column in table.columns] == first_row

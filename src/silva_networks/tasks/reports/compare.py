@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from . import results
-from .layout import BLUE, Chart, entries, number, printable, render, words
+from .layout import BLUE, Chart, entries, heading, number, printable, render, words
 from .results import Record
 
 _COLOURS = (
@@ -41,12 +41,13 @@ class _Row:
 def comparison_table(records: Mapping[str, Record]) -> Group:
     """Tables of a few runs each, so that they fit a terminal. The best headline score is bold."""
     parts: list[Any] = []
-    names, sections = list(records), _sections(list(records.values()))
+    names = list(records)
+    sections = _sections(list(records.values()))
     for first in range(0, len(names), _RUNS_IN_A_TABLE):
         runs = range(len(names))[first : first + _RUNS_IN_A_TABLE]
         table = Table(box=None, pad_edge=False)
-        for heading in ("", *(names[run] for run in runs)):
-            table.add_column(Text(printable(heading)), overflow="fold")
+        for title in ("", *(names[run] for run in runs)):
+            table.add_column(Text(printable(title)), overflow="fold")
         for rows in sections.values():
             for row in (row for row in rows if any(row.cells[run] for run in runs)):
                 cells = (Text(printable(row.cells[run]), "bold" if run in row.best else "") for run in runs)
@@ -57,14 +58,16 @@ def comparison_table(records: Mapping[str, Record]) -> Group:
 
 
 def comparison_page(records: Mapping[str, Record]) -> str:
+    """The same tables as HTML, with the learning curves overlaid."""
     from .drawing import curves
 
-    runs, colours = list(records.values()), dict(zip(records, cycle(_COLOURS), strict=False))
+    runs = list(records.values())
+    colours = dict(zip(records, cycle(_COLOURS), strict=False))
     charts = []
     for name in dict.fromkeys(("train_loss", *map(results.validated, runs), "forward_iterations")):
         having = {run: record for run, record in records.items() if name in record["splits"][0]["history"][0]}
         lines = [(colours[run], line, None) for run in having for line in results.history(having[run], name)]
-        charts.append(Chart(words(name).capitalize(), curves(lines), {run: colours[run] for run in having}))
+        charts.append(Chart(heading(name), curves(lines), {run: colours[run] for run in having}))
     warning = "" if _are_alike(runs) else _UNLIKE
     return render("compare.html", colours=colours, sections=_sections(runs), charts=charts, warning=warning)
 

@@ -19,7 +19,9 @@ from .run import learning_charts, run_page, solver_charts
 T = TypeVar("T")
 
 # These keep a report to about a second, and within the memory that training took.
-_DIAGNOSED_SAMPLES, _LARGEST_STATE, _TEST_SECONDS = 4, 1 << 17, 0.5
+_DIAGNOSED_SAMPLES = 4
+_LARGEST_STATE = 1 << 17
+_TEST_SECONDS = 0.5
 
 
 def report_run(record: Record, experiment: Experiment) -> str:
@@ -57,8 +59,10 @@ def _pictures(experiment: Experiment) -> Sequence[Picture]:
 
 
 def _confusion(experiment: Experiment) -> Confusion:
-    """Of a classifier's test set, or of as much of it as it gets through in a moment."""
-    true, predicted, deadline = [], [], time.monotonic() + _TEST_SECONDS
+    """A classifier's confusion matrix, on as much of the test set as `_TEST_SECONDS` allow."""
+    true = []
+    predicted = []
+    deadline = time.monotonic() + _TEST_SECONDS
     for batch in experiment.test:
         scores, labels = experiment.objective.predict(experiment.model, batch)
         true.append(labels)

@@ -7,8 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-BLUE, GREY = "#2a6fbb", "#8a8f98"
+BLUE = "#2a6fbb"
+GREY = "#8a8f98"
 _LONGEST_LIST = 40
+_WORDS = {
+    **{name: name.upper() for name in ("auc", "rmse", "mae", "mse", "psnr", "l2", "gcn", "gin", "mlp", "id")},
+    "dim": "width",
+    "tol": "tolerance",
+    "iter": "steps",
+    "max": "most",
+    "config": "solver",
+    "sha256": "SHA-256",
+}
 
 
 @dataclass
@@ -52,7 +62,7 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": number, "entries": entries, "words": words}
+    environment.filters |= {"number": number, "entries": entries, "words": words, "heading": heading}
     return printable(environment.get_template(template).render(values))
 
 
@@ -71,18 +81,30 @@ def number(value: Any) -> str:
 
 def words(name: str) -> str:
     """One of our own names, such as a metric's, for reading."""
-    return name.replace("_", " ")
+    return " ".join(_WORDS.get(word, word) for word in name.split("_"))
+
+
+def heading(name: str) -> str:
+    """`words` with a capital letter."""
+    text = words(name)
+    return text[:1].upper() + text[1:]
 
 
 def entries(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Nested JSON as dotted names and their values."""
+    """Nested JSON as names in words, such as "model: state width", and their values."""
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value, 1))
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from entries(item, f"{path}.{name}" if path else str(name))
+            yield from entries(item, f"{path}: {words(str(name))}" if path else words(str(name)))
     elif isinstance(value, list):
         rest = f", and {len(value) - _LONGEST_LIST:,} more" if len(value) > _LONGEST_LIST else ""
-        yield path, ", ".join(map(str, value[:_LONGEST_LIST])) + rest
+        yield path, ", ".join(map(_in_words, value[:_LONGEST_LIST])) + rest or "none"
     else:
-        yield path, str(value)
+        yield path, _in_words(value)
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "not set" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)

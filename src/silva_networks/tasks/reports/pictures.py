@@ -12,7 +12,11 @@ import numpy as np
 
 from .layout import BLUE, GREY, Cell, Chart, Sheet, number
 
-_CLASSES, _POINTS, _ROWS, _PIXELS = 20, 2000, 4, 256
+# The most that a picture shows.
+_CLASSES = 20
+_POINTS = 2000
+_ROWS = 4
+_PIXELS = 256
 
 
 def _array(values: Any) -> np.ndarray:
@@ -67,12 +71,13 @@ class Parity(Picture):
     def sheet(self) -> Sheet:
         from .drawing import chart
 
-        true, predicted = _array(self.true).ravel(), _array(self.predicted).ravel()
+        true = _array(self.true).ravel()
+        predicted = _array(self.predicted).ravel()
         chosen = np.random.default_rng(0).permutation(len(true))[:_POINTS]
 
         def scatter(axes: Any) -> None:
-            low, high = np.nanmin(true), np.nanmax(true)
-            axes.plot([low, high], [low, high], color=GREY, lw=1, ls="--")
+            ends = [np.nanmin(true), np.nanmax(true)]
+            axes.plot(ends, ends, color=GREY, lw=1, ls="--")
             axes.plot(true[chosen], predicted[chosen], "o", ms=3, mew=0, alpha=0.55, color=BLUE)
             axes.set(xlabel="true", ylabel="predicted")
 
@@ -115,7 +120,7 @@ def _overlay(caption: str, axis: str, x: np.ndarray, true: np.ndarray, predicted
         axes.plot(x, predicted, color=BLUE, lw=1.2)
         axes.set_xlabel(axis)
 
-    error = number(float(np.abs(predicted - true).max()))
+    error = number(float(_span(abs(predicted - true))[1]))
     return Chart(f"{caption}; largest error {error}", chart(draw), {"true": GREY, "predicted": BLUE})
 
 
@@ -128,31 +133,34 @@ class Fields(Picture):
     inputs: Any = None
 
     def sheet(self) -> Sheet:
-        true, predicted = _array(self.true[:_ROWS]), _array(self.predicted[:_ROWS])
-        shown = {
-            f"sample {sample + 1}" + (f", channel {channel + 1}" if true.shape[1] > 1 else ""): (
-                sample,
-                channel,
-            )
-            for sample, channel in list(np.ndindex(true.shape[:2]))[:_ROWS]
-        }
+        true = _array(self.true[:_ROWS])
+        predicted = _array(self.predicted[:_ROWS])
+        shown = {}
+        for sample, channel in list(np.ndindex(true.shape[:2]))[:_ROWS]:
+            name = f"sample {sample + 1}" + (f", channel {channel + 1}" if true.shape[1] > 1 else "")
+            shown[name] = sample, channel
         if true.ndim == 3:
             x = np.arange(true.shape[2])
             charts = [_overlay(name, "grid point", x, true[at], predicted[at]) for name, at in shown.items()]
             return Sheet(self.title, charts=charts)
         rows = []
         for name, at in shown.items():
-            wanted, given = _plane(true[at]), _plane(predicted[at])
-            scale, reach = (
-                (np.nanmin([wanted, given]), np.nanmax([wanted, given])),
-                np.nanmax(abs(given - wanted)),
-            )
+            wanted = _plane(true[at])
+            given = _plane(predicted[at])
+            scale = _span(np.stack((wanted, given)))
+            _, reach = _span(abs(given - wanted))
             inputs = [] if self.inputs is None else [_heat(_plane(_array(self.inputs[at[0], 0])), "gray")]
             fields = [_heat(wanted, "viridis", scale), _heat(given, "viridis", scale)]
             rows.append((name, [*inputs, *fields, _heat(given - wanted, "RdBu_r", (-reach, reach))]))
         note = "True and predicted share their colours. Red is too high, and blue too low."
         note += " These are the middle slices." if true.ndim > 4 else ""
         return Sheet(self.title, note, ["input", "true", "predicted", "error"][self.inputs is None :], rows)
+
+
+def _span(values: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest value. A masked slice may have none."""
+    known = values[~np.isnan(values)]
+    return (known.min(), known.max()) if known.size else (0, 0)
 
 
 def _plane(field: np.ndarray) -> np.ndarray:
@@ -164,7 +172,7 @@ def _plane(field: np.ndarray) -> np.ndarray:
 def _heat(field: np.ndarray, colours: str, scale: tuple[float, float] | None = None) -> Cell:
     from .drawing import raster
 
-    low, high = np.nanmin(field), np.nanmax(field)
+    low, high = _span(field)
     return Cell(f"{low:.3g} to {high:.3g}", raster(field, colours, *(scale or (low, high))))
 
 
@@ -194,7 +202,8 @@ class PointClouds(Picture):
     def sheet(self) -> Sheet:
         rows = [list(map(_array, clouds)) for clouds in zip(*self.columns.values(), strict=True)][:_ROWS]
         points = np.concatenate([cloud for row in rows for cloud in row])
-        low, side = points.min(0), np.ptp(points, axis=0).max() or 1
+        low = points.min(0)
+        side = np.ptp(points, axis=0).max() or 1
         cells = [
             ("", [Cell(points=(100 * (cloud - low) / side).round(1).tolist()) for cloud in row])
             for row in rows

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from .layout import number
 
 Record = Mapping[str, Any]
+
+WARNING = "Warning: "  # Opens a note that casts doubt on the result.
 
 
 def score(record: Record, metric: str) -> str:
@@ -23,7 +26,15 @@ def score(record: Record, metric: str) -> str:
 def tested(record: Record) -> list[str]:
     """The names of the model's test metrics without their prefix, the headline first."""
     names = [record["headline"]["metric"], *record["metrics"]]
-    return [name.removeprefix("test_") for name in dict.fromkeys(names) if name.startswith("test_")]
+    return [name.removeprefix("test_") for name in dict.fromkeys(names) if re.fullmatch(r"test_[^[]*", name)]
+
+
+def recalls(record: Record) -> dict[str, float]:
+    """Each class's recall on the test set, by its label."""
+    prefix = "test_recall["
+    return {
+        name[len(prefix) : -1]: value for name, value in record["metrics"].items() if name.startswith(prefix)
+    }
 
 
 def baselines(record: Record) -> list[str]:
@@ -47,7 +58,8 @@ def history(record: Record, name: str) -> list[list[float | None]]:
 def verdict(record: Record) -> tuple[str, str, float] | None:
     """How the model stands to its best baseline, with that one's name and score."""
     headline = record["headline"]
-    sign, own = 1 if headline["higher_is_better"] else -1, record["metrics"][headline["metric"]]
+    sign = 1 if headline["higher_is_better"] else -1
+    own = record["metrics"][headline["metric"]]
     known = {name: value for name, value in headline["baselines"].items() if value is not None}
     if own is None or not known:
         return None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import PureWindowsPath
 
 from ...diagnostics import Diagnosis
 from . import results
-from .layout import BLUE, Chart, Sheet, render, words
+from .layout import BLUE, Chart, Sheet, heading, render, words
 from .results import Record
 
 _SPECTRA = 2
@@ -16,14 +17,15 @@ _SPECTRA = 2
 def learning_charts(record: Record) -> list[Chart]:
     from .drawing import curves
 
-    metric, kept = results.validated(record), [split["best_epoch"] for split in record["splits"]]
+    metric = results.validated(record)
+    kept = [split["best_epoch"] for split in record["splits"]]
     validation = zip(results.history(record, metric), kept, strict=True)
     return [
         Chart(
             "Training loss", curves([(BLUE, line, None) for line in results.history(record, "train_loss")])
         ),
         Chart(
-            f"{words(metric).capitalize()} (○ kept)",
+            f"{heading(metric)} (○ the epoch that was kept)",
             curves([(BLUE, line, epoch) for line, epoch in validation]),
         ),
     ]
@@ -59,16 +61,21 @@ def run_page(
     diagnosis: Diagnosis | None,
     omissions: Sequence[str],
 ) -> str:
-    """`omissions` say what could not be drawn."""
+    """The report's HTML. `omissions` say what could not be drawn."""
     sources = {"model": "test", "on validation": "validation"}
     sources |= {words(name): f"{name}_test" for name in results.baselines(record)}
     names = {
         metric: [f"{prefix}_{metric}" for prefix in sources.values()] for metric in results.tested(record)
     }
-    tabled = {name for row in names.values() for name in row}
+    recalls = results.recalls(record)
+    tabled = {name for row in names.values() for name in row} | {f"test_recall[{label}]" for label in recalls}
     return render(
         "run.html",
         record=record,
+        title=_title(record),
+        warnings=[note for note in record["notes"] if note.startswith(results.WARNING)],
+        recalls=recalls,
+        own_data=_is_own(record),
         verdict=results.verdict(record),
         sources=list(sources),
         scores={metric: [results.score(record, name) for name in row] for metric, row in names.items()},
@@ -79,3 +86,17 @@ def run_page(
         diagnosis=diagnosis,
         omissions=omissions,
     )
+
+
+def _title(record: Record) -> str:
+    """The target and the file for a run on the user's data; else the task."""
+    data = record["data"]
+    target = data.get("target") or data.get("preprocessing", {}).get("outputs") if _is_own(record) else None
+    if not target:
+        return f"The {record['task']} task"
+    file = PureWindowsPath(record["settings"]["data"]).name  # It takes both kinds of slash.
+    return f"Predicting {target['name']} from {file}"
+
+
+def _is_own(record: Record) -> bool:
+    return record["task"] in ("table", "nodes", "graphs", "fields")

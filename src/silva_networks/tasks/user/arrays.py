@@ -25,7 +25,8 @@ class Arrays:
     """A file's arrays by name. Each is read only when it is asked for."""
 
     def __init__(self, source: str, loaders: Mapping[str, Callable[[], Any]]) -> None:
-        self.source, self._loaders = source, loaders
+        self.source = source
+        self._loaders = loaders
 
     def find(self, name: str) -> str | None:
         """The full name of the array, given in any letter case and with or without its groups."""
@@ -70,27 +71,31 @@ class Arrays:
 
 
 def real_array(values: Any, what: str) -> np.ndarray:
+    """The values as an array of fields. NaN may mask cells, but not a whole sample."""
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         values = values.float() if values.dtype == torch.bfloat16 else values
-    values = np.asarray(values)
+    values = np.ma.filled(values.astype(float), np.nan) if np.ma.is_masked(values) else np.asarray(values)
     if values.dtype.kind not in "biuf":
         advice = " Store the real and imaginary parts as two channels." * (values.dtype.kind == "c")
         raise TaskError(f"{what} must hold real numbers; it holds {values.dtype}.{advice}")
     if not values.size or not values.ndim:
         raise TaskError(f"{what} must hold fields; it is shaped {values.shape}.")
-    if not (finite := np.isfinite(values).reshape(len(values), -1).all(1)).all():
-        raise TaskError(
-            f"{what} has NaN or infinity in {(~finite).sum():,} of its samples, first at index "
-            f"{finite.argmin()}. Remove those samples, or fill in the values."
-        )
+    cells = values.reshape(len(values), -1)
+    for flaw, samples in (("infinity", np.isinf(cells).any(1)), ("nothing but NaN", np.isnan(cells).all(1))):
+        if samples.any():
+            raise TaskError(
+                f"{what} has {flaw} in {samples.sum():,} of its samples, first at index {samples.argmax()}. "
+                "Remove those samples, or mark only the cells without a value by NaN."
+            )
     return values
 
 
 @contextmanager
 def open_arrays(path: Path) -> Iterator[Arrays]:
-    """No format is allowed to run code."""
-    suffix, closing = path.suffix.lower(), None
+    """The file's arrays. No format is allowed to run code."""
+    suffix = path.suffix.lower()
+    closing = None
     if suffix not in (".npz", ".npy", ".pt", ".pth", ".h5", ".hdf5") or not path.is_file():
         raise TaskError(f"Fields must be in a .npz, .pt or .h5 file; {path} is not one.")
     try:
@@ -106,7 +111,8 @@ def open_arrays(path: Path) -> Iterator[Arrays]:
         elif isinstance(content := np.load(path, allow_pickle=False), np.ndarray):
             loaders = _nested(content)
         else:
-            closing, loaders = content, {n: lambda n=n: content[n] for n in content.files}
+            closing = content
+            loaders = {n: lambda n=n: content[n] for n in content.files}
     except Exception as error:  # As above. Their own advice is to allow pickles, so it is not passed on.
         raise TaskError(
             f"{path} could not be read as a {suffix} file of plain arrays ({type(error).__name__}). It may "
@@ -160,12 +166,13 @@ def find_layouts(inputs: np.ndarray, outputs: np.ndarray, given: str | None) -> 
             f"axis of channels before or after the grid. An axis under {_SMALLEST_GRID} long is a grid's "
             "only with --channels."
         )
-    # The most axes of space, and of such readings the one that keeps the long axes for them.
+    # Prefer the reading with the most grid axes, and then the one with the largest grid.
     ranked = sorted(grids, key=lambda layouts: (len(grids[layouts]), np.prod(grids[layouts])), reverse=True)
-    best, grid = ranked[0], grids[ranked[0]]
+    best = ranked[0]
+    grid = grids[best]
     rivals = [layouts for layouts in ranked[1:] if grids[layouts] == grid]
-    stubby = best == ("none", "none") and min(grid[0], grid[-1]) < min(16, max(grid) / 2)
-    if not given and (rivals or stubby):
+    short_end = best == ("none", "none") and min(grid[0], grid[-1]) < min(16, max(grid) / 2)
+    if not given and (rivals or short_end):
         raise TaskError(
             f"{shapes}, which leaves open where the channels are. Give --channels first, last or none."
         )

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from ..catalog import TaskError
-from .cells import Column, Table, fold, listed
+from ..reports.results import WARNING
+from .cells import Column, Table, counted, fold, listed
+from .checks import far_value_warnings, gives_away, is_copy, paired, unmatched_marks
 from .features import Feature, fit_feature
-from .kinds import Parsed, as_categories, interpret, why_unfit
+from .kinds import ID_NAME, Parsed, as_categories, interpret, why_unfit
 from .options import DataOptions
-from .splits import RULES, Split, divide, split_by
+from .splits import LEAST, RULES, Split, divide, row_identities, split_by, time_trends
 from .target import Target, read_target
 from .values import Reader
 
@@ -52,7 +54,8 @@ class Examples:
     def stored(self) -> dict[str, Any]:
         """What a prediction needs."""
         features = [asdict(feature) for feature in self.features]
-        return {"target": asdict(self.target), "features": features, "habits": self.reader.habits}
+        habits = self.reader.habits | {"numbered": self.reader.table.numbered}
+        return {"target": asdict(self.target), "features": features, "habits": habits}
 
 
 def wanted_names(options: DataOptions) -> list[str]:
@@ -62,76 +65,137 @@ def wanted_names(options: DataOptions) -> list[str]:
 
 
 def make_examples(table: Table, options: DataOptions, ids: Column | None, linked: bool = False) -> Examples:
-    """If the rows are `linked` as a graph's nodes, none is a copy of another, and training sees the
-    features of those that have no target too."""
-    reader, answers = Reader(table, options), table[wanted_names(options)[0]]
-    exact, kept, dropped = (
-        {id(table[name]) for name in names} for names in (options.categorical, options.keep, options.drop)
-    )
-    rule = fold(options.split or "random")
-    parts = None if rule in RULES else table[options.split or ""]
-    if id(answers) in dropped or answers is ids or answers is parts:
-        raise answers.error("is the target, so it cannot also be given to --drop, --id or --split.")
-    target, values, target_notes = read_target(reader, answers, id(answers) in exact)
+    """The examples of a table whose rows the column `ids` names.
 
-    left_out, candidates = defaultdict[str, list[str]](list), []
+    If the rows are `linked` as a graph's nodes, none is a copy of another, and training sees the features
+    of those that have no target too.
+    """
+    reader = Reader(table, options)
+    answers = table[wanted_names(options)[0]]
+    exact, kept, dropped = (
+        {table[name] for name in names} for names in (options.categorical, options.keep, options.drop)
+    )
+    parts = None if fold(options.split or "random") in RULES else table[options.split or ""]
+    if answers in (*dropped, ids, parts):
+        raise answers.error("is the target, so it cannot also be given to --drop, --id or --split.")
+    target, values, target_notes = read_target(reader, answers, answers in exact)
+
+    reasons = {ids: "it names the rows"} | dict.fromkeys(dropped, "as --drop asks")
+    left_out = defaultdict[str, list[str]](list)
+    candidates = []
     for column in sorted(table.columns, key=lambda column: fold(column.name)):
-        if column is answers or column is parts:
+        if column in (answers, parts):
             continue
-        reason = "as --drop asks" if id(column) in dropped else "it names the rows" if column is ids else ""
-        if not reason:
-            chosen = id(column) in exact
-            parsed = as_categories(reader, column, exact=True) if chosen else interpret(reader, column)
-            reason = (
-                parsed.remark
-                if parsed.kind == "mixed"
-                else ""
-                if chosen or id(column) in kept
-                else why_unfit(parsed)
+        if not (reason := reasons.get(column, "")):
+            parsed = (
+                as_categories(reader, column, exact=True) if column in exact else interpret(reader, column)
             )
+            if parsed.kind == "mixed":
+                reason = parsed.remark
+            elif column not in exact and column not in kept:
+                reason = why_unfit(parsed)
         if reason:
             left_out[reason].append(column.name)
         else:
             table[column.name]  # A prediction must find it again, by a name that no other has.
             candidates.append(parsed)
 
-    rows = np.flatnonzero(~np.isnan(values))
-    classes = values[rows] if target.classes else np.zeros(len(rows))
-    if parts is not None:
-        split, rule = split_by(parts, rows, classes)
-    else:
-        identities = (
-            rows if linked else _identities([values, *(parsed.values for parsed in candidates)])[rows]
-        )
-        split, rule = divide(rows, rule == "ordered", classes, identities)
+    split, rule, warnings = _split(reader, parts, values, bool(target.classes), candidates, ids, linked)
     if empty := [name for name, size in split.sizes().items() if not size]:
         raise answers.error(f"has too few values to split {rule}: none is left for the {empty[0]} set.")
     known = values[split.train]
     if known.min() == known.max():
         raise answers.error("has the same value in all training rows. Give another --split.")
     if not target.classes:
-        target.mean, target.scale = float(known.mean()), float(known.std())
+        target.mean = float(known.mean())
+        target.scale = float(known.std())
 
     seen = np.setdiff1d(np.arange(len(table)), np.r_[split.validation, split.test]) if linked else split.train
-    features, columns = [], []
+    features = []
+    columns = []
+    leaks = []
     for parsed in candidates:
+        pair = None if parsed.column in kept else paired(parsed, split.train, values)
         if _is_constant(parsed.values[seen]):
             blank = reader.blanks(parsed.column, words=True).all()
             left_out["empty" if blank else "the same in all training rows"].append(parsed.column.name)
-        elif id(parsed.column) not in kept and _is_copy(parsed, split.train, known, target):
+        elif pair and is_copy(parsed.kind, *pair, bool(target.classes)):
             left_out["a copy of the target (--keep overrides)"].append(parsed.column.name)
         elif (feature := fit_feature(parsed, seen)).kind == "category" and not feature.categories:
             left_out["too few of its values repeat"].append(parsed.column.name)
         else:
             features.append(feature)
             columns.append(parsed)
+            if pair and gives_away(parsed.kind, *pair, bool(target.classes)):
+                leaks.append(parsed.column.name)
 
     notes = [*table.notes, *target_notes]
     notes += [f"Inputs, as {kind}: {listed(names, 20)}." for kind, names in _by_kind(features).items()]
     notes += [f"In {parsed.column.name!r}, {parsed.remark}." for parsed in columns if parsed.remark]
     notes += [f"Left out {listed(names)}: {reason}." for reason, names in left_out.items()]
-    notes.append(split.note(rule))
+    notes += [split.note(rule), *warnings, *unmatched_marks(reader)]
+    notes += far_value_warnings(
+        [Parsed(answers, "category" if target.classes else "number", values), *columns]
+    )
+    if leaks:
+        notes.append(
+            f"{WARNING}{listed(leaks)} alone all but fixes the target. Give --drop if it is derived from the "
+            "target or not known in time, and --keep if it is a fair input."
+        )
     return Examples(reader, target, values, split, rule, features, columns, dict(left_out), notes)
+
+
+def _split(
+    reader: Reader,
+    parts: Column | None,
+    values: np.ndarray,
+    classifies: bool,
+    inputs: Sequence[Parsed],
+    ids: Column | None,
+    linked: bool,
+) -> tuple[Split, str, list[str]]:
+    """The split, its rule in words, and warnings where it flatters the model."""
+    rows = np.flatnonzero(~np.isnan(values))
+    classes = values[rows] if classifies else np.zeros(len(rows))
+    identities, telling = (np.arange(len(values)), False) if linked else row_identities(values, inputs)
+    warnings = []
+    if parts is not None:
+        split, rule = split_by(parts, rows, classes)
+    elif fold(reader.options.split or "") == "ordered":
+        columns = _readable_columns(reader)
+        trends = time_trends(columns, rows)
+        newest_first = trends.min() < -0.9 and trends.max() < 0.9
+        split, rule = divide(rows[::-1] if newest_first else rows, True, classes, rows)
+        if newest_first:
+            rule = f"from the last row to the first, as {trends.idxmin()!r} runs backwards"
+        elif (dates := [p.column.name for p in columns if p.kind == "date"]) and not trends.max() > 0.9:
+            warnings.append(
+                f"The rows are not in the order of {listed(dates)}. Sort them to test on the future."
+            )
+    else:
+        split, rule = divide(rows, False, classes, identities[rows])
+        for column in reader.table.columns:
+            if (column is ids or ID_NAME.fullmatch(column.name)) and LEAST <= len(column.texts) < 0.9 * len(
+                values
+            ):
+                warnings.append(
+                    f"Rows that share a {column.name!r} are in both training and test. To test on new ones, "
+                    f"give --split {column.name!r}."
+                )
+    if telling and (copies := np.isin(identities[split.test], identities[split.train]).sum()):
+        warnings.append(
+            f"The test set has {counted(copies, 'row')} that training has too. Remove the repeats."
+        )
+    return split, rule, [WARNING + warning for warning in warnings]
+
+
+def _readable_columns(reader: Reader) -> list[Parsed]:
+    """Even a column that is no input shows which way time runs."""
+    columns = []
+    for column in reader.table.columns:
+        with suppress(TaskError):
+            columns.append(interpret(reader, column))
+    return columns
 
 
 def _by_kind(features: Sequence[Feature]) -> dict[str, list[str]]:
@@ -140,28 +204,5 @@ def _by_kind(features: Sequence[Feature]) -> dict[str, list[str]]:
     return {plural: names for plural, names in groups.items() if names}
 
 
-def _identities(columns: Sequence[np.ndarray]) -> np.ndarray:
-    """A hash of each row."""
-    hashes = np.zeros(len(columns[0]), np.uint64)
-    for values in columns:
-        hashes = pd.util.hash_array(hashes, categorize=False) ^ pd.util.hash_array(values + 0.0)
-    return hashes
-
-
 def _is_constant(values: np.ndarray) -> bool:
     return bool(np.isnan(values).all() or (values == values[0]).all())
-
-
-def _is_copy(parsed: Parsed, rows: np.ndarray, known: np.ndarray, target: Target) -> bool:
-    """Whether it is the target under other labels, or in other units."""
-    values = parsed.values[rows]
-    present = ~np.isnan(values)
-    if parsed.kind == "category" and "" in parsed.categories:
-        present = values != parsed.categories.index("")
-    values, known = values[present], known[present]
-    if present.mean() < 0.5 or _is_constant(values) or _is_constant(known):
-        return False
-    if not target.classes:
-        return parsed.kind == "number" and abs(np.corrcoef(values, known)[0, 1]) > 1 - 1e-6
-    labels, first, positions = np.unique(known, return_index=True, return_inverse=True)
-    return bool((values == values[first][positions]).all()) and len(set(values[first])) == len(labels)

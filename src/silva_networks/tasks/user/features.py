@@ -1,4 +1,4 @@
-"""Columns as a model's inputs. scikit-learn fits them; the result is plain JSON, applied with NumPy."""
+"""Columns as a model's inputs. What is fitted to them is stored as plain JSON."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from ..catalog import TaskError
+from ..reports.results import WARNING
 from .cells import counted, listed
+from .checks import far_values, unmatched_marks
 from .kinds import Parsed, as_categories, as_quantities
 from .values import GAP_WORDS, Reader
 
@@ -31,6 +34,7 @@ class Feature:
         cycles: A date's periods in days, each of which adds a sine and a cosine.
         categories: Those that training saw often enough; all others share the code 0.
         exact: Whether their letter case counts.
+        bounds: The least and the greatest value in training.
     """
 
     name: str
@@ -43,11 +47,19 @@ class Feature:
     cycles: list[float] = field(default_factory=list)
     categories: list[str] = field(default_factory=list)
     exact: bool = False
+    bounds: list[float] = field(default_factory=list)
 
     @property
     def width(self) -> int:
         """How many numbers it gives."""
         return 0 if self.kind == "category" else 1 + self.flag + 2 * len(self.cycles)
+
+    def shown(self, value: float) -> str:
+        """A value of this column, for a message."""
+        if self.kind == "number":
+            return f"{value:g}"
+        moment = str(np.datetime64(round(value * 86400), "s")).replace("T", " ")
+        return moment.removeprefix("1970-01-01 ") if max(map(abs, self.bounds)) < 1 else moment[:10]
 
     def parse(self, reader: Reader) -> Parsed:
         """This column of a new table, read as it was in training."""
@@ -80,37 +92,32 @@ class Feature:
 
 
 def fit_feature(parsed: Parsed, rows: np.ndarray) -> Feature:
-    """From these `rows` alone."""
-    from sklearn.impute import SimpleImputer
-    from sklearn.preprocessing import OrdinalEncoder, StandardScaler
-
+    """The column's preprocessing, fitted to these `rows` alone."""
     feature = Feature(parsed.column.name, parsed.kind, parsed.unit, exact=parsed.exact)
-    values = parsed.values[rows, None]
+    values = parsed.values[rows]
     if parsed.kind == "category":
-        least = 2 if len(rows) < 1000 else 5
-        encoder = OrdinalEncoder(min_frequency=least, max_categories=_MAX_CATEGORIES).fit(values)
-        rare = encoder.infrequent_categories_[0]
-        common = np.setdiff1d(encoder.categories_[0], () if rare is None else rare)
-        feature.categories = [parsed.categories[code] for code in common]
+        counts = pd.Series(values).value_counts()
+        common = counts[counts >= (2 if len(rows) < 1000 else 5)].index[:_MAX_CATEGORIES]
+        feature.categories = [parsed.categories[code] for code in sorted(common)]
         return feature
-    if np.isnan(values).any():
-        imputer = SimpleImputer(strategy="median").fit(values)
-        feature.fill, feature.flag = float(imputer.statistics_[0]), True
-    else:
-        feature.fill = float(np.median(values))
-    if not ((values == 0) | (values == 1)).all():  # Scaling would make a rare 1 an outlier.
-        scaler = StandardScaler().fit(values)
-        feature.mean, feature.scale = float(scaler.mean_[0]), float(scaler.scale_[0])
+    feature.flag = bool(np.isnan(values).any())
+    values = values[~np.isnan(values)]
+    feature.fill = float(np.median(values))
+    feature.bounds = [float(values.min()), float(values.max())]
+    values = values[~far_values(values)]  # One 9999-12-31 would squeeze all other dates together.
+    if not np.isin(values, (0, 1)).all():  # Scaling would make a rare 1 an outlier.
+        feature.mean = float(values.mean())
+        feature.scale = float(values.std()) if np.ptp(values) else 1.0
     if parsed.kind == "date":
-        span = np.nanmax(values) - np.nanmin(values)
-        feature.cycles = [p for p in _CYCLES if span >= p and np.nanstd(values % p) > 1e-6]
+        feature.cycles = [days for days in _CYCLES if np.ptp(values) >= days and np.std(values % days) > 1e-6]
     return feature
 
 
 def encode(features: Sequence[Feature], columns: Sequence[Parsed], rows: int) -> tuple[Tensor, Tensor]:
     """The numbers and the category codes of `rows` rows. Any beyond the columns' own are all missing."""
     numbers = np.zeros((sum(feature.width for feature in features), rows), np.float32)
-    codes, position = [np.zeros((0, rows), np.int32)], 0
+    codes = [np.zeros((0, rows), np.int32)]
+    position = 0
     for feature, parsed in zip(features, columns, strict=True):
         beyond = (0, rows - len(parsed.values))
         if feature.kind == "category":
@@ -139,7 +146,25 @@ def parse_features(features: Sequence[Feature], reader: Reader, tell: Callable[[
             tell(f"{feature.name!r} has, in {count}, rare or unseen categories: {listed(names, 3)}.")
         elif feature.kind != "category" and not feature.flag and (gaps := np.isnan(parsed.values).sum()):
             tell(f"{feature.name!r} is missing in {counted(gaps, 'row')}; its training median stands in.")
+        if feature.bounds:
+            _check_range(feature, parsed, tell)
+    for warning in unmatched_marks(reader):
+        tell(warning)
     return columns
+
+
+def _check_range(feature: Feature, parsed: Parsed, tell: Callable[[str], None]) -> None:
+    """Warns of values that lie beyond the training range by a quarter of its width."""
+    low, high = feature.bounds
+    outside = abs(parsed.values - (low + high) / 2) > 0.75 * (high - low)
+    if outside.any():
+        first = outside.argmax()
+        tell(
+            f"{WARNING}{feature.name!r} is far outside its training range, {feature.shown(low)} to "
+            f"{feature.shown(high)}, in {counted(outside.sum(), 'row')}, such as "
+            f"{parsed.column.cells()[first]!r} in row {parsed.column.rows[first]}. Check its unit, and do "
+            "not trust these predictions."
+        )
 
 
 class Inputs(nn.Module):

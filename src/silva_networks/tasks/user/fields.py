@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,77 +16,42 @@ from torch import Tensor, nn
 from ..builtin.field_recipe import FieldObjective, build_field_model, field_recipe
 from ..catalog import Request, TaskError
 from ..reports.pictures import Fields
+from ..reports.results import WARNING
 from ..run.constructor import rebuild_family
 from ..run.experiment import Batches, Experiment, Metrics
-from .arrays import channels_first, find_layouts, from_channels_first, open_arrays, real_array
+from .arrays import Arrays, channels_first, find_layouts, from_channels_first, open_arrays, real_array
+from .checks import far_values
+from .field_scaling import Domain, Scaling
 from .options import DataOptions
-from .splits import RULES, Split, divide
+from .splits import RULES, Split, divide, divide_groups
 from .stored import PREDICTOR, TEST_PREDICTIONS, npz_bytes, predictor_bytes
 
 _MODES = {1: 16, 2: 8, 3: 4}  # Along each axis, by the number of axes.
 _PREDICTION_TOL = 1e-5
-_BATCH_POINTS, _LINEAR_SAMPLES = 2**16, 1000
-
-
-@dataclass
-class Scaling:
-    """One array's form. A run stores these fields, so they keep their meaning.
-
-    Attributes:
-        channels: Where the array has them: `first`, `last` or `none`.
-        mean, scale: Standardise each channel.
-    """
-
-    name: str
-    channels: str
-    mean: list[float]
-    scale: list[float]
-
-    @staticmethod
-    def fit(name: str, channels: str, values: np.ndarray) -> Scaling:
-        from sklearn.preprocessing import StandardScaler
-
-        fields = channels_first(values, channels)
-        scaler = StandardScaler()
-        for part in np.array_split(fields, min(len(fields), 1 + fields.size // 2**22)):
-            scaler.partial_fit(np.moveaxis(part, 1, -1).reshape(-1, fields.shape[1]).astype(float))
-        return Scaling(name, channels, scaler.mean_.tolist(), scaler.scale_.tolist())
-
-    def _broadcast(self, ndim: int) -> np.ndarray:
-        return np.reshape([self.mean, self.scale], (2, -1, *[1] * (ndim - 2)))
-
-    def standardise(self, values: np.ndarray) -> Tensor:
-        fields = channels_first(values, self.channels)
-        mean, scale = self._broadcast(fields.ndim)
-        standard = np.empty(fields.shape, np.float32)
-        np.divide(fields - mean.astype(np.result_type(fields, np.float32)), scale, out=standard)
-        return torch.from_numpy(standard)
-
-    def in_units(self, standard: Tensor) -> Tensor:
-        mean, scale = torch.from_numpy(self._broadcast(standard.ndim)).to(standard.device)
-        return standard * scale + mean
-
-    def restore(self, standard: Tensor) -> np.ndarray:
-        return from_channels_first(self.in_units(standard).numpy(), self.channels)
+_BATCH_POINTS = 2**16
+_LINEAR_SAMPLES = 1000
+_FAR = 10  # Standard deviations from the training mean, on average over a field.
+_OUTSIDE = "outside.npz"
 
 
 class _FieldError(FieldObjective):
     """Trains on the error in standard units, so that all channels count, and reports ‖û − u‖₂ / ‖u‖₂ in
-    the file's units."""
+    the file's units. Cells whose target is NaN count in neither."""
 
     def __init__(self, equilibrium: nn.Module, outputs: Scaling) -> None:
         super().__init__(equilibrium)
         self._outputs = outputs
 
     def sample_losses(self, predicted: Tensor, truth: Tensor) -> Tensor:
-        return (predicted - truth).flatten(1).norm(dim=1) / math.sqrt(truth[0].numel())
+        return _root_mean_square(predicted - truth, truth)
 
     def scores(self, model: Any, batch: Any) -> dict[str, Tensor]:
         return self.errors(_outputs(model, batch[0]), batch[1])
 
     def errors(self, predicted: Tensor, truth: Tensor) -> dict[str, Tensor]:
-        predicted, truth = (self._outputs.in_units(field).flatten(1) for field in (predicted, truth))
-        errors, sizes = ((field.square().mean(1).sqrt()) for field in (predicted - truth, truth))
+        truth = self._outputs.in_units(truth)
+        errors = _root_mean_square(self._outputs.in_units(predicted) - truth, truth)
+        sizes = _root_mean_square(truth, truth)
         typical = math.hypot(*self._outputs.mean, *self._outputs.scale) / math.sqrt(len(self._outputs.mean))
         # A field of zeros has no size of its own to be measured against.
         return {
@@ -96,6 +61,12 @@ class _FieldError(FieldObjective):
 
     def summarise(self, means: Metrics) -> Metrics:
         return {"relative_l2": means["relative_l2"], "rmse": math.sqrt(means["squared"])}
+
+
+def _root_mean_square(fields: Tensor, truth: Tensor) -> Tensor:
+    """For each sample, over the cells at which `truth` is known."""
+    known = ~truth.isnan().flatten(1)
+    return fields.flatten(1).where(known, 0).norm(dim=1) / known.sum(1).sqrt()
 
 
 def _batch_size(fields: Tensor) -> int:
@@ -117,8 +88,10 @@ def _outputs(model: Any, inputs: Tensor) -> Tensor:
 def _baselines(objective: _FieldError, train: Any, validation: Any, test: Any) -> Metrics:
     """The mean training field; and ridge regression of whole fields, tuned on the validation set."""
     x, y = (fields[:_LINEAR_SAMPLES].flatten(1) for fields in train)
-    centre, mean = x.mean(0), y.mean(0)
-    x, y = x - centre, y - mean
+    centre = x.mean(0)
+    mean = y.nanmean(0).nan_to_num()
+    x = x - centre
+    y = (y - mean).nan_to_num()
     spectrum, basis = torch.linalg.eigh(x @ x.T)
 
     def ridge(penalty: float) -> Callable[[Tensor], Tensor]:
@@ -130,52 +103,74 @@ def _baselines(objective: _FieldError, train: Any, validation: Any, test: Any) -
         return float(scores["relative_l2"].mean())
 
     linear = min((ridge(10.0**power) for power in range(-3, 2)), key=lambda model: error(model, validation))
-    usual = train[1].mean(0).flatten()
+    usual = train[1].nanmean(0).nan_to_num().flatten()
     return {
         "mean_test_relative_l2": error(lambda inputs: usual.expand(len(inputs), -1), test),
         "linear_test_relative_l2": error(linear, test),
     }
 
 
-def _split(x: np.ndarray, y: np.ndarray, rule: str | None) -> tuple[Split, str]:
-    if rule is not None and rule not in RULES:
-        raise TaskError(f"For fields, --split must be {' or '.join(RULES)}; got {rule!r}.")
-    identities = np.array(
-        [zlib.crc32(a.tobytes()) << 31 ^ zlib.crc32(b.tobytes()) for a, b in zip(x, y, strict=True)]
-    )
-    return divide(np.arange(len(x)), rule == "ordered", np.zeros(len(x)), identities)
+def _split(arrays: Arrays, x: np.ndarray, y: np.ndarray, rule: str | None) -> tuple[Split, str]:
+    samples = np.arange(len(x))
+    classes = np.zeros(len(x))
+    if rule is None or rule in RULES:
+        hashes = [zlib.crc32(a.tobytes()) << 31 ^ zlib.crc32(b.tobytes()) for a, b in zip(x, y, strict=True)]
+        return divide(samples, rule == "ordered", classes, np.array(hashes))
+    name = arrays.find(rule)
+    groups = np.squeeze(arrays[name]) if name else np.empty(0)
+    if groups.shape != samples.shape or len(set(groups)) < 3:
+        raise TaskError(
+            "For fields, --split must be random, ordered, or an array with each sample's group as a number "
+            f"and at least 3 groups; got {rule!r}."
+        )
+    rule = f"keeping together each of the {len(set(groups)):,} groups of {name!r}"
+    return divide_groups(samples, classes, groups), rule
+
+
+def _describe(role: str, form: Scaling, values: np.ndarray) -> Iterator[str]:
+    channels = "no channel axis" if form.channels == "none" else f"{len(form.mean)} channels {form.channels}"
+    gaps = np.isnan(values).mean()
+    masked = f"; NaN masks {100 * gaps:.3g}% of it" if gaps else ""
+    yield f"{role}: {form.name!r}, shaped {values.shape}, with {channels}{masked}."
+    samples = channels_first(values[:: values.size // 2**20 + 1], form.channels)
+    for channel in np.moveaxis(samples, 1, 0).astype(float):
+        if (far := far_values(channel)).sum() > 2:
+            yield (
+                f"{WARNING}{form.name!r} has values far from the rest, such as {channel[far][0]:g}. If they "
+                "mark cells without a value, write NaN there."
+            )
+            break
 
 
 def fields(request: Request) -> Iterator[Experiment]:
+    """The experiment of `silva train fields`."""
     assert request.data is not None
     options = request.options
     with open_arrays(request.data) as arrays:
         names = arrays.pair(options.input, options.target)
         x, y = (arrays[name] for name in names)
-    layouts = find_layouts(x, y, options.channels)
-    split, rule = _split(x, y, options.split)
-    inputs, outputs = (
-        Scaling.fit(n, c, a[split.train]) for n, c, a in zip(names, layouts, (x, y), strict=True)
-    )
-    train, validation, test = ((inputs.standardise(x[rows]), outputs.standardise(y[rows])) for rows in split)
-    grid, truth = list(train[0].shape[2:]), y[split.test]
+        layouts = find_layouts(x, y, options.channels)
+        split, rule = _split(arrays, x, y, options.split)
+    inputs = Scaling.fit(names[0], layouts[0], x[split.train])
+    outputs = Scaling.fit(names[1], layouts[1], y[split.train])
+    parts = [(inputs.standardise(x[rows]), outputs.standardise(y[rows])) for rows in split]
+    domain = Domain.fit(*parts[0], input_gaps=bool(np.isnan(x).any()))
+    train, validation, test = ((domain.model_inputs(given), wanted) for given, wanted in parts)
+    test_inputs = parts[2][0]
+    truth = y[split.test]
+    grid = list(test_inputs.shape[2:])
     notes = [
         f"Read {len(x):,} samples from {request.data}, on a grid of {' × '.join(map(str, grid))}.",
-        *(
-            f"{role}: {form.name!r}, shaped {values.shape}, with "
-            + (
-                "no channel axis."
-                if form.channels == "none"
-                else f"{len(form.mean)} channels {form.channels}."
-            )
-            for role, form, values in (("Input", inputs, x), ("Target", outputs, y))
-        ),
+        *_describe("Input", inputs, x),
+        *_describe("Target", outputs, y),
         split.note(rule),
     ]
-    del x, y
+    if (train[1].isnan() > domain.masked(train[1].nan_to_num(), parts[0][0]).isnan()).any():
+        notes.append("Where only some targets are NaN and their inputs are not, predictions have values.")
+    del x, y, parts
     model, constructor = build_field_model(
         request,
-        in_channels=len(inputs.mean),
+        in_channels=train[0].shape[1],
         out_channels=len(outputs.mean),
         modes=tuple(min(_MODES[len(grid)], (size + 1) // 2) for size in grid),
     )
@@ -184,16 +179,20 @@ def fields(request: Request) -> Iterator[Experiment]:
     batches = Batches(*train, size=min(size, 16, max(4, len(split.train) // 8)), shuffle=True)
 
     def files(model: nn.Module) -> dict[str, bytes]:
-        predicted = outputs.restore(_outputs(model, test[0]))
+        predicted = outputs.restore(domain.masked(_outputs(model, test[0]), test_inputs))
+        stored = vars(domain) | {"outside": domain.outside is not None}
         return {
-            PREDICTOR: predictor_bytes(inputs=asdict(inputs), outputs=asdict(outputs), grid=grid),
+            **({} if domain.outside is None else {_OUTSIDE: npz_bytes(outside=domain.outside)}),
+            PREDICTOR: predictor_bytes(
+                inputs=asdict(inputs), outputs=asdict(outputs), grid=grid, domain=stored
+            ),
             f"{TEST_PREDICTIONS}.npz": npz_bytes(index=split.test, prediction=predicted, true=truth),
         }
 
     def pictures(model: nn.Module) -> list[Any]:
-        given, wanted = (part[:4] for part in test)
-        shown = (outputs.in_units(wanted), outputs.in_units(_outputs(model, given)), inputs.in_units(given))
-        return [Fields("Test set", *shown)]
+        wanted = outputs.in_units(test[1][:4])
+        predicted = outputs.in_units(_outputs(model, test[0][:4])).masked_fill(wanted.isnan(), torch.nan)
+        return [Fields("Test set", wanted, predicted, inputs.in_units(test_inputs[:4]))]
 
     yield Experiment(
         model,
@@ -219,8 +218,15 @@ class Predictor:
     """A finished run of `fields`."""
 
     def __init__(self, stored: dict[str, Any], constructor: dict[str, Any], folder: Path) -> None:
-        self.inputs, self.outputs = Scaling(**stored["inputs"]), Scaling(**stored["outputs"])
-        self.grid, self.model = stored["grid"], rebuild_family(constructor)
+        self.inputs = Scaling(**stored["inputs"])
+        self.outputs = Scaling(**stored["outputs"])
+        self.grid = stored["grid"]
+        self.model = rebuild_family(constructor)
+        domain = dict(stored.get("domain", {}))
+        if domain.pop("outside", False):
+            with np.load(folder / _OUTSIDE) as arrays:
+                domain["outside"] = torch.from_numpy(arrays["outside"])
+        self.domain = Domain(**domain)
 
     def __call__(self, data: Any, options: DataOptions, tell: Callable[[str], None]) -> np.ndarray:
         if isinstance(data, Path):
@@ -230,7 +236,8 @@ class Predictor:
             tell(f"Read {name!r}, shaped {values.shape}, from {data}.")
         else:
             values = real_array(data, "The input")
-        layout, channels = self.inputs.channels, len(self.inputs.mean)
+        layout = self.inputs.channels
+        channels = len(self.inputs.mean)
         if (
             values.ndim != len(self.grid) + 1 + (layout != "none")
             or channels_first(values, layout).shape[1] != channels
@@ -240,4 +247,11 @@ class Predictor:
                 f"The input must be shaped (samples, {', '.join(map(str, shape))}) as in training, on "
                 f"that grid or another over the same domain; got {values.shape}."
             )
-        return self.outputs.restore(_outputs(self.model, self.inputs.standardise(values)))
+        inputs = self.inputs.standardise(values)
+        if (far := (inputs.abs().flatten(2).nanmean(2) > _FAR).any(1)).any():
+            tell(
+                f"{WARNING}The input is far outside its training range in {far.sum()} of its samples, "
+                f"first at index {far.nonzero()[0, 0]}. Check its unit, and do not trust these predictions."
+            )
+        outputs = _outputs(self.model, self.domain.model_inputs(inputs))
+        return self.outputs.restore(self.domain.masked(outputs, inputs))

@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 
 from .cells import Column, listed, matches
-from .values import Numbers, Reader
+from .values import DATE, Numbers, Reader
 
 _FEW = 10  # Numbers and words with no more values than this, as 2, 3 and "4+", are categories.
 _NUMBERLIKE = r"(\PL{1,3}|\D{1,8} )?\d[\d\PL]*(\pL\D{0,3})?|\D{1,3}\d+[.,]\d+"
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uid|uuid|index|idx)|id[\W_].*|unnamed: \d+)|.*[a-z](Id|ID)")
+ID_NAME = re.compile(r"(?i:(.*[\W_])?u{0,2}id|id[\W_].*|index|idx|unnamed: \d+)|.*[a-z](Id|ID)")
+TIME_NAME = re.compile(r"(?i)(^|[\W_])(t|time|step|period|second|minute|hour|day|week|month|year)s?$")
 
 
 @dataclass
@@ -57,18 +58,19 @@ def as_quantities(column: Column, kind: str, numbers: Numbers, remedies: str = "
 
 def interpret(reader: Reader, column: Column) -> Parsed:
     """A column of mostly numbers or dates is read as such, or refused at its first odd cell."""
-    counts, present = column.counts(), ~reader.blanks(column, words=True)
+    counts = column.counts()
+    present = ~reader.blanks(column, words=True)
     remedies = ", --categorical COLUMN if these are categories, or --drop COLUMN"
 
-    def prevail(chosen: np.ndarray) -> bool:
+    def is_majority(chosen: np.ndarray) -> bool:
         shares = (weights[chosen].sum() / max(weights[present].sum(), 1) for weights in (counts, present))
         return max(shares) >= 0.5
 
-    if not prevail(reader.numeric(column)):
-        if prevail(reader.dated(column)):
+    if not is_majority(reader.numeric(column)):
+        if is_majority(matches(column.texts, DATE) & present):
             return as_quantities(column, "date", reader.dates(column), remedies)
         parsed = as_categories(reader, column, exact=False)
-        if prevail(numberlike := matches(column.texts, _NUMBERLIKE)):
+        if is_majority(numberlike := matches(column.texts, _NUMBERLIKE)):
             parsed.remark = f"texts such as {column.example(numberlike)} are read as categories, not numbers"
         return parsed
     numbers = reader.numbers(column)
@@ -86,18 +88,23 @@ def interpret(reader: Reader, column: Column) -> Parsed:
 def why_unfit(parsed: Parsed) -> str:
     """Why the column names its rows rather than describes them; empty if it does not."""
     column = parsed.column
+    values = parsed.values
     if not column.name:
         return "it has no name, like a row index"
-    if parsed.kind == "category":
-        distinct = len(parsed.categories)
-        if distinct > max(_FEW, len(column.codes) / 2):
-            wordy = sum(text.count(" ") for text in parsed.categories) >= 3 * distinct
-            return "free text" if wordy else "names or ids: few of its values repeat"
-    if parsed.kind == "number" and len(column.texts) > len(column.codes) / 2:
-        values = parsed.values
-        if (values == values.round()).all():
-            if _ID_NAME.fullmatch(column.name):
-                return "an id, by its name and values"
-            if len(values) >= _FEW and (np.diff(np.sort(values)) == 1).all():
-                return "it counts the rows"
+    distinct = len(parsed.categories)
+    if distinct > max(_FEW, len(values) / 2):
+        wordy = sum(text.count(" ") for text in parsed.categories) >= 3 * distinct
+        return "free text" if wordy else "names or ids: few of its values repeat"
+    if parsed.kind == "number" and len(column.texts) > len(values) / 2 and (values == values.round()).all():
+        if ID_NAME.fullmatch(column.name):
+            return "an id, by its name and values"
+        if (
+            len(values) >= _FEW
+            and (np.diff(np.sort(values)) == 1).all()
+            and not TIME_NAME.search(column.name)
+        ):
+            parsed.remark = (
+                "each whole number of a range occurs once; if they only name the rows, give --drop"
+            )
+            return "it counts the rows (--keep overrides)" if values.min() in (0, 1) else ""
     return ""

@@ -3,113 +3,107 @@
 from __future__ import annotations
 
 import csv
+import itertools
 import re
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from .cells import fold
+from ..catalog import TaskError
+from .cells import fold, listed
 
-WHITESPACE = " "
-SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", WHITESPACE: "spaces"}
+SEPARATORS = {"tab": "\t", "semicolon": ";", "bar": "|", "comma": ",", "space": " "}
 
 Rows = Sequence[Sequence[str]]
-HeaderTest = Callable[[Sequence[str], Rows], bool]
 
 
-@dataclass(frozen=True)
-class Start:
-    """A table's first row.
-
-    Attributes:
-        row: Its index in the file.
-        named: Whether it holds the wanted names, and so is the header.
-        regular: The share of the rows below that have as many cells.
-    """
+class Start(NamedTuple):
+    """A table's first row: its index, its cells, and whether it is known to be the header."""
 
     row: int
     cells: Sequence[str]
     named: bool
-    regular: float
 
 
 def is_number(cell: str) -> bool:
-    return re.fullmatch(r"[-+−]?[.,]?\d[\d.,]*([eE][-+]?\d+)?", cell) is not None
-
-
-def _filled(row: Sequence[str]) -> int:
-    return sum(map(bool, row))
-
-
-def _is_comment(row: Sequence[str]) -> bool:
-    return bool(row) and row[0].startswith(("#", "%"))
+    return bool(re.fullmatch(r"[-+−]?[.,]?\d( \d{3}|[\d.,])*([eE][-+]?\d+)?", cell))
 
 
 def find_start(rows: Rows, wanted: Sequence[str]) -> Start | None:
-    """The row with the `wanted` names, or else the first that is as full as most. None if all are empty."""
-    used = [(index, row) for index, row in enumerate(rows) if any(row)]
-    if not used:
-        return None
-    plain = [(index, row) for index, row in used if not _is_comment(row)] or used
-    usual = statistics.median_high(_filled(row) for _, row in plain)
-    width = statistics.median_high(len(row) for _, row in plain)
-    # A small number may be a column's position, and would be found among the data.
-    names = {fold(name) for name in wanted if not (name.isdecimal() and int(name) <= width)}
-    best, named = (min(2, len(names)) or 1, 0), None
-    for index, row in used:
-        if _is_comment(row) and len(row) == width + 1 and len(row[0]) == 1:
-            row = row[1:]  # NumPy writes "# a b c".
-        if names and not (_is_comment(row) and len(row) != width):
-            rank = (len(names.intersection(map(fold, set(row)))), _filled(row) + (not row[0]))
-            if rank > best:
-                best, named = rank, (index, row)
-    index, row = named or plain[_first_unnamed(plain, usual)]
-    below = [len(other) == len(row) for i, other in plain if i > index]
-    return Start(index, row, named is not None, statistics.fmean(below or [1]))
-
-
-def _first_unnamed(rows: Sequence[tuple[int, Sequence[str]]], usual: int) -> int:
-    """Titles are emptier than the `usual` row, but so are rows of data with gaps."""
-    first = next(i for i, (_, row) in enumerate(rows) if _filled(row) + (not row[0]) >= usual)
-    full, *below = (row for _, row in rows[first:])
-    if not looks_like_header(full, below):
-        while first and _filled(above := rows[first - 1][1]) > 1 and not looks_like_header(above, below):
-            first -= 1
-    return first
+    """The row with the `wanted` names, or else the first that is over half full. None if all are empty."""
+    filled = [sum(map(bool, row)) for row in rows]
+    plain = [index for index, row in enumerate(rows) if filled[index] and not row[0].startswith(("#", "%"))]
+    names = {fold(name) for name in wanted if not is_number(name)}  # A number may be among the data.
+    headers = []
+    for index, row in enumerate(rows if names and plain else ()):
+        cells = row[1:] if row[:1] == ["#"] and len(row) > len(rows[plain[-1]]) else row  # As NumPy writes.
+        found = len(names.intersection(map(fold, set(cells))))
+        if found >= min(2, len(names)) and (index in plain or len(cells) == len(rows[plain[-1]])):
+            headers.append((found, filled[index] + (not row[0]), -index, Start(index, cells, True)))
+    if headers:
+        return max(headers)[-1]
+    full = (index for index in plain if 2 * filled[index] > statistics.median(filled[i] for i in plain))
+    return next((Start(index, rows[index], False) for index in full), None)
 
 
 def split_lines(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
-    if separator == WHITESPACE:
-        lines = (line.replace("\t", " ").strip() for line in lines)
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    return ([cell.strip() for cell in row] for row in rows)
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    lines, copy = itertools.tee(itertools.chain(lines, ["\n"]))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    done = 0
+    for row in reader:
+        record = list(itertools.islice(copy, reader.line_num - done))
+        if len(record) > 1:  # A stray quotation mark would swallow the rows below it.
+            try:
+                next(csv.reader(record, reader.dialect, strict=True))
+            except csv.Error as error:
+                raise csv.Error(f"a quotation mark in line {done + 1} is not closed") from error
+        done = reader.line_num
+        yield row
 
 
 def find_separator(lines: Sequence[str], wanted: Sequence[str]) -> str:
-    """The one that shows the wanted names and the most regular rows. `csv.Sniffer` knows no names, and
-    takes decimal commas and titles for structure."""
+    """The name of the separator that shows the wanted names, the most regular rows and the most numbers."""
 
-    def rank(separator: str) -> tuple[bool, bool, float]:
-        try:
-            start = find_start(list(split_lines(lines, separator)), wanted)
-        except csv.Error:  # A quote that this separator leaves open.
-            start = None
-        if start is None:
-            return False, False, 0
-        wide = len(start.cells) > 1
-        return start.named and (wide or start.regular > 0.5), wide, round(start.regular * 4)
+    def rank(name: str) -> tuple[Any, int, int]:
+        rows = []
+        with suppress(csv.Error):  # The last line may end inside quotation marks.
+            for row in split_lines(lines, SEPARATORS[name]):
+                rows.append([cell.strip() for cell in row])
+        first, header, named = find_start(rows, wanted) or (0, [], False)
+        below = list(filter(any, rows[first + 1 :])) or [header]
+        regular = statistics.fmean(len(row) == len(header) for row in below)
+        wide = len(header) > 1
+        numbers = sum(map(is_number, below[0]))
+        return (named and (wide or regular > 0.5), wide, round(regular * 4)), numbers, len(below[0]) - numbers
 
-    return max(SEPARATORS, key=rank)
+    ranks = {name: rank(name) for name in SEPARATORS}
+    usual = max(ranks, key=lambda name: ranks[name][0])
+    best = max(ranks, key=lambda name: ranks[name][:2])
+    if best != usual and ranks[best][2] >= ranks[usual][2]:  # More numbers, but no fewer words.
+        raise TaskError(f"The rows split evenly in two ways. Give --separator {usual} or {best}.")
+    return best
 
 
 def looks_like_header(row: Sequence[str], below: Rows) -> bool:
-    """Whether a first row that lacks the wanted names is unlike the rows below it."""
-    numbers = [cell for cell in row if is_number(cell)]
-    counting = any(numbers == [str(n + first) for n in range(len(numbers))] for first in (0, 1))
-    if counting and len(numbers) >= max(2, len(row) - 1):  # As pandas names columns.
+    """Whether the row has a word above a column of numbers, or only words that never recur below."""
+    columns = (list(filter(None, cells)) for cells in itertools.zip_longest(row, *below) if cells[0])
+    novel = [column for cell, *column in columns if not is_number(cell) and cell not in column]
+    return len(novel) == sum(map(bool, row)) or any(cells and all(map(is_number, cells)) for cells in novel)
+
+
+def has_header(row: Sequence[str], below: Rows, wanted: Sequence[str]) -> bool:
+    """Whether a first row is the header, where the wanted names are numbers: years, or pandas's 0, 1, 2."""
+    named = set(wanted).intersection(row)
+    numbers = list(filter(is_number, row))
+    if (
+        not named
+        or len(numbers) < 2
+        or numbers != [str(n + (numbers[0] == "1")) for n in range(len(numbers))]
+    ):
+        return bool(named - set(map(str, range(len(row) + 1)))) or looks_like_header(row, below)
+    if "0" in named or len(row) > 8 or not all("".join(other).isdecimal() for other in below):
         return True
-    columns = [[other[i] for other in below if i < len(other)] for i in range(len(row))]
-    for cell, column in zip(row, columns, strict=True):
-        if cell and not is_number(cell) and cell not in column and column and all(map(is_number, column)):
-            return True
-    return not numbers and not any(cell and cell in column for cell, column in zip(row, columns, strict=True))
+    raise TaskError(f"The first row, {listed(row)}, may be names or data. Give --header 1 or --no-header.")

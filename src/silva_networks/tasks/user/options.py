@@ -33,7 +33,8 @@ class DataOptions:
     )
     split: str | None = _option(
         "table nodes fields",
-        "random (the default); ordered, to test on the last rows; or a column of train, validation and test.",
+        "random (the default); ordered, to test on the latest rows; a column that says train, validation or "
+        "test; or a column of groups, such as patients, that must each stay in one part.",
     )
     edges: Path | None = _option("nodes", "The edge list: source, target and an optional weight.", None, True)
     directed: bool = _option("nodes", "Pass messages only from source to target.", False)
@@ -42,6 +43,11 @@ class DataOptions:
         "fields", "Where the arrays have their channel axis."
     )
     sheet: str | None = _option("table nodes", "The sheet of an Excel workbook.", None, True)
+    separator: str | None = _option(
+        "table nodes", "Between cells: comma, semicolon, tab, bar, space or one character.", None, True
+    )
+    header: int | None = _option("table nodes", "The row that holds the column names, from 1.", None, True)
+    no_header: bool = _option("table nodes", "The first row is data; columns count from 1.", False, True)
     decimal: Literal["point", "comma"] | None = _option("table nodes", "The decimal mark.", None, True)
     dates: Literal["day-first", "month-first"] | None = _option(
         "table nodes", "How to read 01/02/2024.", None, True

@@ -7,16 +7,19 @@ import itertools
 import json
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from ..catalog import TaskError
+from ..reports.results import WARNING
 from ..run.folder import read_record, read_weights, write_atomically
 from .options import DataOptions
 
@@ -24,15 +27,20 @@ _OWN_TASKS = ("table", "nodes", "fields")
 
 
 class Run:
-    """A finished run of `silva train`, from `load_run`.
+    """A finished run of `silva train`, as `load_run` returns it.
 
     Attributes:
-        folder: Where it is.
-        record: The content of its `run.json`: settings, metrics and so on.
+        folder: The run folder.
+        record: The content of its `run.json`. `metrics` has the test, validation and baseline scores,
+            `settings` what the run was given, and `notes` what it said about the data.
     """
 
     def __init__(self, folder: Path, record: dict[str, Any], split: int, data: Path | None) -> None:
-        self.folder, self.record, self._split, self._data = folder, record, split, data
+        self.folder = folder
+        self.record = record
+        self._split = split
+        self._data = data
+        self._stored: dict[str, Any] = {}
         self._weights = read_weights(folder)
         if not 0 <= split < len(record["splits"]):
             raise TaskError(f"split must be from 0 to {len(record['splits']) - 1} for {folder}; got {split}.")
@@ -50,6 +58,9 @@ class Run:
         """The trained model, on the CPU and in eval mode. It takes tensors as its task prepares them.
 
         A built-in task builds it as it did for training, and so reads its data again.
+
+        Raises:
+            TaskError: If the run's files are damaged, or a built-in task's data has moved.
         """
         if self.record["task"] in _OWN_TASKS:
             return self._predictor.model
@@ -67,24 +78,38 @@ class Run:
         return self._trained(experiment.model)
 
     def predict(self, data: Any, **options: Any) -> Any:
-        """Predictions of a run of `table`, `nodes` or `fields`.
+        """Predict for new data with a run of `table`, `nodes` or `fields`.
 
         Args:
             data: A file's path; or a pandas data frame, or for fields an array or a tensor.
             **options: Those of `silva predict`: `edges` (a path or a data frame), `input`, `sheet`,
-                `decimal`, `dates`, `encoding` and `missing`.
+                `separator`, `header`, `no_header`, `decimal`, `dates`, `encoding` and `missing` (a list).
 
         Returns:
             A data frame with a row for each row or node: its name, `prediction`, and for classes each
             `probability_LABEL`. For fields, an array laid out like the training targets.
 
         Raises:
-            TaskError: If the data does not fit the run.
+            TaskError: If the data does not fit the run, or the run is of a built-in task.
+
+        Warns:
+            UserWarning: If an input is far outside its training range, or a `missing` mark matches nothing.
+
+        Example:
+            >>> run = load_run("runs/houses")  # doctest: +SKIP
+            >>> run.predict("new-houses.csv", decimal="comma")["prediction"]  # doctest: +SKIP
         """
         if isinstance(options.get("edges"), str | os.PathLike):
             options["edges"] = Path(options["edges"])
         source = Path(data) if isinstance(data, str | os.PathLike) else data
-        return self._predict(source, DataOptions(**options), lambda _: None)
+        if "missing" in options:
+            options["missing"] = tuple(map(str, np.atleast_1d(options["missing"])))
+        notes: list[str] = []
+        predictions = self._predict(source, DataOptions(**options), notes.append)
+        for note in notes:
+            if note.startswith(WARNING):
+                warnings.warn(note.removeprefix(WARNING), stacklevel=2)
+        return predictions
 
     def _predict(self, data: Any, options: DataOptions, tell: Callable[[str], None]) -> Any:
         task = self.record["task"]
@@ -99,7 +124,10 @@ class Run:
             given = value is not None and (not isinstance(value, Sequence | bool) or bool(value))
             if given and not (option.metadata["predict"] and task in option.metadata["tasks"]):
                 raise TaskError(f"{option.name} is not an option for predicting with a run of {task}.")
-        return self._predictor(data, options, tell)
+        predictor = self._predictor
+        if self._stored.get("habits", {}).get("numbered") and options.header is None:
+            options = dataclasses.replace(options, no_header=True)
+        return predictor(data, options, tell)
 
     @cached_property
     def _predictor(self) -> Any:
@@ -109,9 +137,9 @@ class Run:
 
         predictor_class = import_module(f".{self.record['task']}", __package__).Predictor
         try:
-            stored = json.loads((self.folder / PREDICTOR).read_bytes())
+            self._stored = json.loads((self.folder / PREDICTOR).read_bytes())
             with torch.random.fork_rng([]):
-                predictor = predictor_class(stored, self.record["constructor"], self.folder)
+                predictor = predictor_class(self._stored, self.record["constructor"], self.folder)
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
             raise TaskError(
                 f"A file that {self.folder} needs to predict is missing or damaged ({error}). Copy the whole "
@@ -131,17 +159,30 @@ class Run:
 def load_run(
     path: str | os.PathLike[str], *, split: int = 0, data: str | os.PathLike[str] | None = None
 ) -> Run:
-    """Open a run of `silva train`, for its `record`, its `model` and `predict`. It needs the `train` extra.
+    """Open a finished run of `silva train`, to read its scores, take its model or predict with it.
+
+    It needs the `train` extra. It runs no code from the folder, and leaves torch's random state as it is.
 
     Args:
-        path: The run folder.
+        path: The run folder, or its `run.json`.
         split: Whose weights to take, if the task trained on several splits.
         data: Where a built-in task's data is, if it has moved. Runs on your own files need no data.
 
+    Returns:
+        A `Run`, with the `record` of settings and scores, the trained `model`, and `predict`.
+
     Raises:
-        TaskError: If `path` is no finished run, or is damaged.
+        TaskError: If `path` is no finished run or is damaged, or if the run has no such `split`.
+
+    Example:
+        After `silva train table --data houses.csv --target price --out runs/houses`:
+
+        >>> run = load_run("runs/houses")  # doctest: +SKIP
+        >>> run.record["metrics"]["test_rmse"]  # doctest: +SKIP
+        >>> run.predict("new-houses.csv")  # doctest: +SKIP
     """
-    record, path = read_record(Path(path)), Path(path)
+    path = Path(path)
+    record = read_record(path)
     return Run(path if path.is_dir() else path.parent, record, split, None if data is None else Path(data))
 
 

@@ -26,7 +26,8 @@ class TargetObjective(Objective):
         super().__init__()
         self._target = target
         if not target.classes:
-            self.headline, self.higher_is_better = "rmse", False
+            self.headline = "rmse"
+            self.higher_is_better = False
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         outputs, truth = self.predict(model, batch)
@@ -60,7 +61,8 @@ def usual_value(examples: Examples) -> float:
 
 def baselines(examples: Examples, numbers: Tensor, codes: Tensor, **others: np.ndarray) -> Metrics:
     """The test scores of a constant, of a linear model of the same inputs, and of `others`' predictions."""
-    test, classifies = examples.split.test, bool(examples.target.classes)
+    test = examples.split.test
+    classifies = bool(examples.target.classes)
     predictions = {"majority" if classifies else "mean": np.full(len(test), usual_value(examples)), **others}
     if examples.features:
         predictions["linear"] = _linear(examples, numbers.numpy(), codes.numpy())
@@ -87,7 +89,8 @@ def _linear(examples: Examples, numbers: np.ndarray, codes: np.ndarray) -> np.nd
     limit = max(10_000, _LINEAR_CELLS // (numbers.shape[1] + len(sizes) + examples.target.width**2))
     if len(train) > limit:
         train = np.random.default_rng(0).choice(train, limit, replace=False)
-    x, y, held_out = inputs(train), examples.values[train], inputs(validation)
+    x = inputs(train)
+    y = examples.values[train]
     if y.min() == y.max():
         return np.full(len(test), y[0])
     classifies = bool(examples.target.classes)
@@ -97,14 +100,28 @@ def _linear(examples: Examples, numbers: np.ndarray, codes: np.ndarray) -> np.nd
             for penalty in (1.0, 30.0, 0.03)
         ]
     choose = max if classifies else min
-    return choose(models, key=lambda m: score(examples, validation, m.predict(held_out))).predict(
-        inputs(test)
-    )
+    best = choose(models, key=lambda model: score(examples, validation, model.predict(inputs(validation))))
+    return best.predict(inputs(test))
+
+
+def class_scores(target: Target, truth: np.ndarray, outputs: Tensor) -> Metrics:
+    """The recall of each class in `truth`, and for two classes the area under the ROC curve."""
+    from sklearn.metrics import roc_auc_score
+
+    if not target.classes:
+        return {}
+    truth = truth.astype(int)
+    recalls = pd.Series(target.values(outputs) == truth).groupby(truth).mean()
+    scores = {f"test_recall[{target.classes[index]}]": recall for index, recall in recalls.items()}
+    if len(target.classes) == len(recalls) == 2:
+        scores["test_auc"] = float(roc_auc_score(truth, outputs[:, 1] - outputs[:, 0]))
+    return scores
 
 
 def picture(examples: Examples, outputs: Tensor) -> list[Any]:
-    """Of the model's `outputs` on the test rows."""
-    target, truth = examples.target, examples.values[examples.split.test]
+    """A confusion matrix or a parity plot of the model's `outputs` on the test rows."""
+    target = examples.target
+    truth = examples.values[examples.split.test]
     if target.classes:
         return [Confusion("Test set", truth.astype(int), target.values(outputs), target.classes)]
     return [Parity("Test set", truth, target.values(outputs), target.name)]

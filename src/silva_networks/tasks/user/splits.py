@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from ..catalog import TaskError
 from .cells import Column, fold
+from .kinds import TIME_NAME, Parsed
+from .values import spelling
 
 LEAST = 10
 RULES = ("random", "ordered")
@@ -47,19 +51,24 @@ def divide(rows: np.ndarray, ordered: bool, classes: np.ndarray, identities: np.
         raise TaskError(f"Training needs at least {LEAST} examples with a target; got {len(rows)}.")
     if ordered:
         held = round(_HELD_OUT * len(rows))
-        return Split(*np.split(rows, [len(rows) - 2 * held, len(rows) - held])), "in the file's order"
-    _, first, groups = np.unique(identities, return_index=True, return_inverse=True)
-    leaders, rule = first[groups], "at random"
-    if len(first) < max(2 * LEAST, len(rows) / 10):
-        first = leaders = np.arange(len(rows))
-    elif len(first) < len(rows):
-        rule += f", keeping {len(rows) - len(first):,} repeated examples with their first copies"
-    first, parts = np.sort(first), np.empty(len(rows), int)
-    parts[first] = _deal(classes[first], (1, 2))
-    return Split(*(rows[parts[leaders] == part] for part in range(3))), rule
+        parts = np.split(rows, [len(rows) - 2 * held, len(rows) - held])
+        return Split(*map(np.sort, parts)), "in the file's order"
+    distinct = len(np.unique(identities))
+    if distinct == len(rows) or distinct < max(2 * LEAST, len(rows) / 10):
+        return divide_groups(rows, classes, rows), "at random"
+    rule = f"at random, keeping each repeated example ({len(rows) - distinct:,} in all) with its first copy"
+    return divide_groups(rows, classes, identities), rule
 
 
-def _deal(classes: np.ndarray, held_out: tuple[int, ...]) -> np.ndarray:
+def divide_groups(rows: np.ndarray, classes: np.ndarray, groups: np.ndarray) -> Split:
+    """A random split that keeps each group whole. A group counts for the class of its first row."""
+    _, first, positions = np.unique(groups, return_index=True, return_inverse=True)
+    parts = np.empty(len(rows), int)
+    parts[np.sort(first)] = _draw_parts(classes[np.sort(first)], (1, 2))
+    return Split(*(rows[parts[first[positions]] == part] for part in range(3)))
+
+
+def _draw_parts(classes: np.ndarray, held_out: tuple[int, ...]) -> np.ndarray:
     """Each example's part. The seed is fixed, so that all runs on one file have the same split."""
     order = np.random.default_rng(0).permutation(len(classes))
     order = order[np.argsort(classes[order], kind="stable")]
@@ -72,15 +81,48 @@ def _deal(classes: np.ndarray, held_out: tuple[int, ...]) -> np.ndarray:
 
 
 def split_by(column: Column, rows: np.ndarray, classes: np.ndarray) -> tuple[Split, str]:
-    """As the column says. Rows where it is empty take no part."""
-    named = np.array([_PARTS.get(fold(text), -2 if text else -1) for text in column.texts.to_pylist()])
+    """By a column of parts, where an empty cell leaves its row out; or by a column of groups."""
+    texts = [spelling(fold(text)) for text in column.texts.to_pylist()]
+    named = np.array([_PARTS.get(text, -2 if text else -1) for text in texts])
+    if (named < 0).all():
+        groups = pd.factorize(np.array(texts, object))[0][column.codes[rows]]
+        if (empty := column.equals("")[rows]).any():
+            raise column.error(f"must name a group in every row; row {column.rows[rows][empty][0]} is empty.")
+        rule = f"keeping together each of the {len(set(groups)):,} groups of {column.name!r}"
+        return divide_groups(rows, classes, groups), rule
     if (named == -2).any():
         raise column.error(
             f"must say train, validation, test or nothing; it has {column.example(named == -2)}."
         )
-    parts, rule = named[column.codes[rows]], f"as column {column.name!r} says"
+    parts = named[column.codes[rows]]
+    rule = f"as column {column.name!r} says"
     training = parts == 0
     if training.any() and not (parts == 1).any():
-        parts[training] = _deal(classes[training], (1,))
+        parts[training] = _draw_parts(classes[training], (1,))
         rule += ", with validation drawn from its training rows"
     return Split(*(rows[parts == part] for part in range(3))), rule
+
+
+def time_trends(columns: Sequence[Parsed], rows: np.ndarray) -> pd.Series:
+    """For each column of times, its rank correlation with the `rows`: 1 if it rises, and -1 if it falls."""
+    times = {
+        parsed.column.name: parsed.values[rows]
+        for parsed in columns
+        if parsed.kind == "date" or (parsed.kind == "number" and TIME_NAME.search(parsed.column.name))
+    }
+    return pd.DataFrame(times).rank().assign(**{"": np.arange(len(rows))}).corr()[""].drop("").dropna()
+
+
+def row_identities(targets: np.ndarray, columns: Sequence[Parsed]) -> tuple[np.ndarray, bool]:
+    """A hash of each row, and whether rows are too varied to share one by chance.
+
+    Copies of a row may differ in a date or in a column of few values, such as the export that they came
+    from. Those columns are ignored where the others are enough to tell the rows apart.
+    """
+    varied = [parsed for parsed in columns if parsed.kind != "date" and len(parsed.column.texts) > LEAST]
+    sizes = [len(np.unique(targets)), *(len(parsed.column.texts) for parsed in varied)]
+    telling = np.log(sizes).sum() > 2.5 * np.log(len(targets))
+    hashes = pd.util.hash_array(targets + 0.0)
+    for parsed in varied if telling else columns:
+        hashes = pd.util.hash_array(hashes, categorize=False) ^ pd.util.hash_array(parsed.values + 0.0)
+    return hashes, telling

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-PREDICTOR, TEST_PREDICTIONS = "predictor.json", "test_predictions"
+PREDICTOR = "predictor.json"
+TEST_PREDICTIONS = "test_predictions"
 
 _FORMULA = r"\s*[-=+@＝＋－＠]"
 _NUMBER = r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?"

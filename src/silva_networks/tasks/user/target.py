@@ -13,7 +13,8 @@ from .cells import Column, counted, listed, matches
 from .kinds import Parsed, as_categories, as_quantities, interpret
 from .values import Reader, spelling
 
-_FEW_CLASSES, _MAX_CLASSES = 20, 1000
+_FEW_CLASSES = 20
+_MAX_CLASSES = 1000
 
 
 @dataclass
@@ -101,7 +102,8 @@ def read_target(reader: Reader, column: Column, exact: bool) -> tuple[Target, np
 
 def _ranks(parsed: Parsed) -> np.ndarray:
     """Each row's class as its place in the alphabet; NaN where the target is missing."""
-    column, categories = parsed.column, np.array(parsed.categories, object)
+    column = parsed.column
+    categories = np.array(parsed.categories, object)
     gaps = categories == ""
     if not parsed.exact and "na" in parsed.categories:
         if (code := matches(column.texts, "[A-Z]{2}") & ~matches(column.texts, "NA|NO|OK")).any():

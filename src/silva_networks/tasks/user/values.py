@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,22 +22,34 @@ _BLANKS += ["#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"]
 GAP_WORDS = ("na", "none", "nil", "missing", "unknown", "-", "--", "–", "—", ".")
 
 _CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|BRL|zł|Rp|(?:kr|Rs|Fr)\.?"
+_EXPONENT = r"([eE][-+]?\d+)?"
 _NUMBER = (
     rf"^(?P<before>[-+(]?) ?(?P<prefix>{_CURRENCY})? ?(?P<sign>[-+(]?)"
-    r"(?P<digits>[.,]?\d(?:[\d.,' ]*[\d.])?)(?P<exponent>[eE][-+]?\d+)?"
+    r"(?P<digits>[.,]?\d(?:[\d.,' ]*[\d.])?(?:[eE][-+]?\d+)?)"
     r"(?P<after>[-)]?) ?(?P<suffix>[%‰°\p{Sc}\pL][\pL°/. ]{0,15}[23]?)?(?P<end>\)?)$"
 )
-# For each decimal mark: the digits that it explains, and the separators of thousands that go with it.
-_DIGITS = {
-    "point": (r"(\d*|[1-9]\d{0,2}([,' ]\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d*)?", "[,' ]"),
-    "comma": (r"(\d*|[1-9]\d{0,2}([.' ]\d{3})+)(,\d*)?", "[.' ]"),
+# For the decimal point and the decimal comma: the digits that each explains, and its separators of thousands.
+_DIGITS = (
+    (
+        rf"(\d+\.?\d*|\.\d+){_EXPONENT}|([1-9]\d{{0,2}}([,' ]\d{{3}})+|[1-9]\d?(,\d\d)+,\d{{3}})(\.\d*)?",
+        "[,' ]",
+    ),
+    (rf"\d*,?\d+{_EXPONENT}|[1-9]\d{{0,2}}([.' ]\d{{3}})+(,\d+)?", "[.' ]"),
+)
+_FLAGS = {
+    "decimal": "--decimal point or --decimal comma",
+    "dates": "--dates day-first or --dates month-first",
 }
-
+_ORDERS = {
+    "day-first": r"(1[3-9]|2\d|3[01])[-/]\d\d?[-/](\d{4}|\d\d)\b.*",
+    "month-first": r"\d\d?[-/](1[3-9]|2\d|3[01])[-/](\d{4}|\d\d)\b.*",
+}
 _YEAR_LAST = r"^(\d\d?)[-/](\d\d?)[-/](\d{4}|\d\d)\b"
 _DOTTED = r"^(\d\d?)\. ?(\d\d?)\. ?(\d{4})\b|^(\d\d)\.(\d\d)\.(\d\d)\b"
 _MONTH = r"(?i:(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?)"
-_TIME = r"\d\d?:\d\d(:\d\d(\.\d+)?)? ?(?i:[ap]m)?"
-_DATE = (
+_CLOCK = r"([01]?\d|2[0-3])\.([0-5]\d)\.([0-5]\d)"
+_TIME = rf"(\d\d?:\d\d(:\d\d(\.\d+)?)?|{_CLOCK}) ?(?i:[ap]m)?"
+DATE = (
     rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d{{4}}-(0\d|1[0-2])|{_YEAR_LAST}|{_DOTTED}"
     rf"|(\pL+, )?(\d\d?[-. ]+{_MONTH}[-, ]+\d{{2,4}}|{_MONTH} (\d\d?,? )?\d{{4}}))"
     rf"(,?[T ]+{_TIME} ?(Z|UTC|GMT|[-+]\d\d:?\d\d)?)?|{_TIME}"
@@ -51,13 +63,8 @@ def spelling(text: str) -> str:
     return re.sub(r"^(-?\d+)(?:\.0+|,00?)$", r"\1", unicodedata.normalize("NFC", text))
 
 
-@dataclass
-class Numbers:
-    """One value for each of a column's texts. It is NaN at gaps, and where the text is `odd`.
-
-    Attributes:
-        unit: The sign or word that stands beside the numbers.
-    """
+class Numbers(NamedTuple):
+    """A value for each of a column's texts, NaN at gaps and where the text is `odd`; and their unit."""
 
     values: np.ndarray
     odd: np.ndarray
@@ -72,18 +79,26 @@ class Reader:
     """
 
     def __init__(self, table: Table, options: DataOptions, habits: dict[str, Any] | None = None) -> None:
-        self.table, self.options = table, options
-        self.habits: dict[str, Any] = {"separator": table.separator, "missing": list(options.missing)}
+        self.table = table
+        self.options = options
         self._earlier = dict(habits or {})
         if self._earlier.get("separator") != table.separator:
             self._earlier.pop("decimal", None)
         marks = [*options.missing, *self._earlier.get("missing", ())]
+        numbers = [*as_numbers(options.missing), *self._earlier.get("missing_numbers", ())]
+        self.habits: dict[str, Any] = {
+            "separator": table.separator,
+            "missing": marks,
+            "missing_numbers": numbers,
+        }
         self._marks = [fold(mark) + zeros for mark in marks for zeros in ("", ".0", ",0", ".00", ",00")]
+        self.readings = cache(lambda column: parse_numbers(column.texts))
+        self._all_shown = cache(lambda shown: {form for column in table.columns for form in shown(column)})
 
     def blanks(self, column: Column, words: bool = False) -> np.ndarray:
         """Which texts mark a missing value; with `words`, also those that might be a category."""
         marks = pa.array([*_BLANKS, *self._marks, *(GAP_WORDS if words else ())], pa.large_string())
-        return pc.is_in(pc.utf8_lower(column.texts), marks).to_numpy(zero_copy_only=False)
+        return np.array(pc.is_in(pc.utf8_lower(column.texts), marks))
 
     def categories(self, column: Column, exact: bool) -> list[str]:
         """Each text's category, or "" if it is missing. Unless `exact`, case and a full stop do not count."""
@@ -96,144 +111,110 @@ class Reader:
 
     def numeric(self, column: Column) -> np.ndarray:
         """Which texts have the form of a number, under either decimal mark."""
-        return ~self.blanks(column, words=True) & _NumberParts(column.texts).valid
+        return ~self.blanks(column, words=True) & ~np.isnan(np.fmax(*self.readings(column)[:2]))
 
     def numbers(self, column: Column) -> Numbers:
-        gaps, parts = self.blanks(column, words=True), _NumberParts(column.texts)
-        valid = parts.valid & ~gaps
-        values = parts.values(valid, self._decimal(column, parts, valid))
-        odd, unit = ~gaps & ~np.isfinite(values), ""
-        if parts.units is not None and valid.any():
-            unit = pd.Series(column.counts()[valid]).groupby(parts.units[valid]).sum().idxmax()
-            currencies = sorted({u for u in set(parts.units[valid]) if matches(pa.array([u]), _CURRENCY)[0]})
-            if currencies and unit in ("", *currencies):  # Sums of money often go without their sign.
-                unit = unit or currencies[0]
-                valid = valid & (parts.units != "")
-            odd |= valid & (parts.units != unit)
-        return Numbers(np.where(odd, np.nan, values), odd, unit)
+        values, with_comma, units = self.readings(column)
+        if (unclear := self.numeric(column) & (values != with_comma)).any():
+            doubtful = self.table.separator == ";" or matches(column.texts.filter(unclear), ".*,.*").any()
+            if self._convention("decimal", column, self._decimal_marks, unclear & doubtful) == "comma":
+                values = with_comma
+        gaps = self.blanks(column, words=True) | np.isin(values, self.habits["missing_numbers"])
+        valid = ~gaps & np.isfinite(values)
+        unit = ""
+        if units is not None and valid.any():
+            unit = pd.Series(column.counts()[valid]).groupby(units[valid]).sum().idxmax()
+            money = valid & matches(pa.array(units), _CURRENCY)
+            if money.any() and unit in ("", *units[money]):  # Sums of money often go without their sign.
+                unit = unit or units[money][0]
+                units = np.where(units == "", unit, units)
+            valid &= units == unit
+        return Numbers(np.where(valid, values, np.nan), ~gaps & ~valid, unit)
 
-    def _decimal(self, column: Column, parts: _NumberParts, valid: np.ndarray) -> str:
-        point, comma = parts.only("point") & valid, parts.only("comma") & valid
-        if point.any() and comma.any():
+    def _decimal_marks(self, column: Column) -> dict[str, np.ndarray]:
+        """For each mark, the texts that can only have it. A column of mostly words shows none."""
+        numeric = self.numeric(column)
+        with_point, with_comma, _ = self.readings(column)
+        numeric &= 2 * numeric.sum() >= (~self.blanks(column, words=True)).sum()
+        return _found({"point": numeric & np.isnan(with_comma), "comma": numeric & np.isnan(with_point)})
+
+    def _convention(self, option: str, column: Column, shown: Callable[..., Any], doubts: np.ndarray) -> Any:
+        """As the column shows, the option says, the other columns show, or an earlier table had it."""
+        own = shown(column)
+        if len(own) > 1:
+            both = " and ".join(map(column.example, own.values()))
+            raise column.error(f"has both {both}. Write it in one way, or give --categorical or --drop.")
+        choice = next(iter(own), getattr(self.options, option))
+        if not choice and len(self._all_shown(shown)) == 1:
+            (choice,) = self._all_shown(shown)
+        choice = choice or self._earlier.get(option)
+        if not choice and doubts.any():
             raise column.error(
-                f"has both {column.example(point)} and {column.example(comma)}. Write its numbers with one "
-                "decimal mark, or give --categorical or --drop."
+                f"has {column.example(doubts)}, which reads in two ways. Give {_FLAGS[option]}."
             )
-        if point.any() or comma.any():
-            mark = "point" if point.any() else "comma"
-        elif not (open_ := parts.two_ways() & valid).any():
-            return "point"
-        elif given := self.options.decimal or self._shown_decimal or self._earlier.get("decimal"):
-            mark = given
-        elif self.table.separator == ";" or matches(column.texts.filter(open_), ".*,.*").any():
-            raise column.error(
-                f"has {column.example(open_)}, whose mark may set off decimals or thousands. "
-                "Give the decimal mark: --decimal point or --decimal comma."
-            )
-        else:
-            mark = "point"
-        self.habits["decimal"] = mark
-        return mark
-
-    @cached_property
-    def _shown_decimal(self) -> str | None:
-        """The decimal mark, if the table's number columns show one and only one."""
-        shown = set()
-        for column in self.table.columns:
-            gaps, parts = self.blanks(column, words=True), _NumberParts(column.texts)
-            if (parts.valid | gaps).all():
-                shown |= {mark for mark in _DIGITS if (parts.only(mark) & ~gaps).any()}
-        return shown.pop() if len(shown) == 1 else None
-
-    def dated(self, column: Column) -> np.ndarray:
-        """Which texts have the form of a date or a time of day."""
-        return matches(column.texts, _DATE)
+        self.habits[option] = choice or "point"
+        return choice
 
     def dates(self, column: Column) -> Numbers:
         """Days since 1970."""
-        dated = self.dated(column)
+        gaps = self.blanks(column, words=True)
+        dated = matches(column.texts, DATE) & ~gaps
         texts = column.texts.filter(dated)
-        day_first = self._order(column) == "day-first"
-        for pattern, year_first in (
+        unclear = matches(column.texts, _YEAR_LAST + ".*")
+        day_first = unclear.any() and self._convention("dates", column, _date_orders, unclear) == "day-first"
+        clock = f"clock {column.name}"  # 10.10.10 is a time if its column has one like 18.00.00.
+        days = matches(texts, r"(0[1-9]|[12]\d)\.(0[1-9]|1[0-2])\.\d\d")
+        if clock in self._earlier or (matches(texts, _CLOCK).all() and not days.all()):
+            self.habits[clock] = True
+            texts = pc.replace_substring_regex(texts, "^" + _CLOCK, r"\1:\2:\3")
+        for pattern, standard in (
             (_YEAR_LAST, r"\3-\2-\1" if day_first else r"\3-\1-\2"),
             (_DOTTED, r"\3\6-\2\5-\1\4"),
+            (rf"([T ]){_CLOCK}", r"\1\2:\3:\4"),
             (r"^([0-6]\d-\d\d?-)", r"20\1"),
             (r"^([7-9]\d-\d\d?-)", r"19\1"),
             (r"^(\d\d?:)", r"1970-01-01 \1"),
         ):
-            texts = pc.replace_substring_regex(texts, pattern, year_first)
+            texts = pc.replace_substring_regex(texts, pattern, standard)
         stamps = pd.to_datetime(texts.to_pandas(), format="mixed", utc=True, errors="coerce")
         values = np.full(len(dated), np.nan)
-        values[dated] = (stamps - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
-        return Numbers(values, np.isnan(values) & ~self.blanks(column, words=True))
+        values[dated] = (stamps.to_numpy("datetime64[us]") - np.datetime64("1970")) / np.timedelta64(1, "D")
+        return Numbers(values, np.isnan(values) & ~gaps)
 
-    def _order(self, column: Column) -> str | None:
-        if not (open_ := matches(column.texts, _YEAR_LAST + ".*")).any():
-            return None
-        shown = _date_orders(column)
-        if len(shown) > 1:
-            first, second = (column.example(chosen) for chosen in shown.values())
-            raise column.error(f"has both {first} and {second}. Write its dates in one order.")
-        others = {order for other in self.table.columns for order in _date_orders(other)}
-        order = next(iter(shown), None) or self.options.dates or (others.pop() if len(others) == 1 else None)
-        if not (order := order or self._earlier.get("dates")):
-            raise column.error(
-                f"has {column.example(open_)}, and no date that tells days from months. "
-                "Give --dates day-first or --dates month-first."
-            )
-        self.habits["dates"] = order
-        return order
+
+def _found(masks: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: mask for name, mask in masks.items() if mask.any()}
 
 
 def _date_orders(column: Column) -> dict[str, np.ndarray]:
-    """For each order that some of the column's texts can only be in, those texts."""
-    late, any_, year = r"(1[3-9]|2\d|3[01])[-/]", r"\d\d?[-/]", r"(\d{4}|\d\d)\b.*"
-    patterns = {"day-first": late + any_ + year, "month-first": any_ + late + year}
-    return {order: hits for order, p in patterns.items() if (hits := matches(column.texts, p)).any()}
+    """For each order of day and month, the texts that can only be in it."""
+    return _found({order: matches(column.texts, pattern) for order, pattern in _ORDERS.items()})
 
 
-class _NumberParts:
-    """Texts taken apart into sign, digits and unit. Plain numbers, the usual case, skip most of this."""
+def as_numbers(marks: Sequence[str]) -> list[float]:
+    numbers = pd.to_numeric([mark.replace(",", ".") for mark in marks], errors="coerce")
+    return numbers[np.isfinite(numbers)].tolist()
 
-    def __init__(self, texts: Any) -> None:
-        self.units: np.ndarray | None = None
-        self.digits, self.exponents, self.negative = texts, None, np.zeros(len(texts), bool)
-        plain = matches(texts, r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-        if not matches(texts.filter(~plain), r"(?s).*\pN.*").any():
-            self.valid = plain
-            comma = np.zeros_like(plain)
-            comma[plain] = matches(texts.filter(plain), r"[-+]?(\d+|[1-9]\d{0,2}\.\d{3})")
-            self.fits = {"point": plain, "comma": comma}
-            return
+
+def parse_numbers(texts: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The values with a decimal point and with a decimal comma, NaN for no number; and any units."""
+    signs = np.ones(len(texts))
+    units = None  # Plain numbers, the usual case, skip the slow search for signs and units.
+    if matches(texts.filter(~matches(texts, rf"[-+]?[\d.,]+{_EXPONENT}")), r"(?s).*\pN.*").any():
         texts = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKC"), "[−–]", "-")
         found = pc.extract_regex(pc.replace_substring(texts, "’", "'"), _NUMBER)
-        part = {field.name: pc.struct_field(found, field.name).fill_null("") for field in found.type}
-        signs = _joined(part["before"], part["sign"], part["after"], part["end"])
-        self.digits, self.exponents = part["digits"], part["exponent"]
-        self.negative = matches(signs, r"-|\(\)")
-        self.units = _joined(part["prefix"], part["suffix"]).to_numpy(zero_copy_only=False)
-        formed = matches(self.digits, ".+") & matches(signs, r"[-+]?|\(\)")
-        self.fits = {mark: formed & matches(self.digits, pattern) for mark, (pattern, _) in _DIGITS.items()}
-        self.valid = self.fits["point"] | self.fits["comma"]
-
-    def only(self, mark: str) -> np.ndarray:
-        """Which texts are numbers under this decimal mark alone."""
-        return self.fits[mark] & ~self.fits["comma" if mark == "point" else "point"]
-
-    def two_ways(self) -> np.ndarray:
-        """Which are another number under each mark."""
-        return self.fits["point"] & self.fits["comma"] & matches(self.digits, ".*[.,].*")
-
-    def values(self, valid: np.ndarray, mark: str) -> np.ndarray:
-        digits = self.digits
-        if self.exponents is not None or mark == "comma":
-            digits = pc.replace_substring(pc.replace_substring_regex(digits, _DIGITS[mark][1], ""), ",", ".")
-        if self.exponents is not None:
-            digits = _joined(digits, self.exponents)
-        values = np.full(len(valid), np.nan)
-        values[valid] = pc.cast(digits.filter(valid), pa.float64()).to_numpy()
-        return np.where(self.negative, -values, values)
+        marks = _joined(found, "before", "sign", "after", "end")
+        signs = np.select([matches(marks, r"\+?"), matches(marks, r"-|\(\)")], [1, -1], np.nan)
+        units = np.array(_joined(found, "prefix", "suffix"))
+        texts = _joined(found, "digits")
+    values = np.full((2, len(texts)), np.nan)
+    for reading, (digits, thousands) in zip(values, _DIGITS, strict=True):
+        fits = matches(texts, f"[-+]?({digits})")
+        plain = pc.replace_substring(pc.replace_substring_regex(texts.filter(fits), thousands, ""), ",", ".")
+        reading[fits] = signs[fits] * np.array(plain.cast("float64"))
+    return *values, units
 
 
-def _joined(*parts: Any) -> Any:
+def _joined(found: Any, *groups: str) -> Any:
+    parts = [pc.struct_field(found, group).fill_null("") for group in groups]
     return pc.binary_join_element_wise(*parts, pa.scalar("", parts[0].type))
