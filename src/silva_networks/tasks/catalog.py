@@ -64,6 +64,7 @@ class Task:
         data: What `--data` names; empty if the task brings its own.
         reads: If `--data` is a folder, patterns for the files in it that the task reads.
         data_optional: Whether the task has embedded data to fall back on.
+        file_or_folder: Whether `--data` may be a file although the task has `reads`.
     """
 
     name: str
@@ -72,6 +73,7 @@ class Task:
     data: str = ""
     reads: tuple[str, ...] = ()
     data_optional: bool = False
+    file_or_folder: bool = False
 
     def load(self, family: str) -> Callable[[Request], Iterable[Experiment]]:
         """Import the function that builds this task's experiments for `family`."""
@@ -96,6 +98,14 @@ TASKS = {
             "one column of your graph's nodes",
             _all("user.nodes:nodes", _NODE_FAMILIES),
             "a node table",
+        ),
+        Task(
+            "graphs",
+            "a class or a number for each of your graphs",
+            _all("user.graphs:graphs", "eignn mgnni ignn"),
+            "a folder in the TU format, or a node table",
+            tuple(f"{raw}*{part}.txt" for raw in ("", "raw/") for part in ("A", "graph_*", "node_*")),
+            file_or_folder=True,
         ),
         Task(
             "fields",

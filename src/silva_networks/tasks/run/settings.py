@@ -195,9 +195,12 @@ def _check_files(request: Request, task: Task) -> None:
         wanted = f"--{name} must be {task.data if name == 'data' else 'a file'}"
         if not path.exists():
             raise TaskError(f"{wanted}; {path} does not exist.")
-        if task.reads and not path.is_dir():
+        takes_folder = name == "data" and bool(task.reads)
+        if takes_folder and path.is_dir():
+            continue
+        if takes_folder and not task.file_or_folder:
             raise TaskError(f"{wanted}; {path} is not a folder.")
-        if not task.reads and not path.is_file():  # A pipe could be read only once.
+        if not path.is_file():  # A pipe could be read only once.
             raise TaskError(f"{wanted}; {path} is not a plain file.")
 
 

@@ -24,7 +24,7 @@ from .values import Reader, spelling
 _SOURCES = ("source", "src", "src_id", "from", "fromnodeid")
 _TARGETS = ("target", "dst", "dst_id", "to", "destination", "tonodeid")
 _WEIGHTS = ("weight", "weights", "edge_weight", "w")
-_NOT_A_WEIGHT = re.compile(r"time|date|year|type|kind|label|(^|[\W_])id$")
+_NOT_A_WEIGHT = re.compile(r"time|date|year|type|kind|label|graph|^mol|(^|[\W_])id$")
 
 
 @dataclass
@@ -34,11 +34,13 @@ class EdgeList:
     Attributes:
         names: Those of the nodes. Once joined to a table, its rows come first.
         ends: Positions in `names`, shaped (2, edges), with sources first.
+        within_graphs: Whether each name starts with that of its graph, as `row_names` joins them.
     """
 
     names: list[str]
     ends: np.ndarray
     weights: np.ndarray | None
+    within_graphs: bool = False
 
     def matrix(self, directed: bool) -> scipy.sparse.csr_array:
         """Repeated edges add their weights. An undirected edge may be listed in either direction or both."""
@@ -63,8 +65,15 @@ class EdgeList:
             raise TaskError(f"The run was trained on edges with {had}, and these must have {had} too.")
 
 
-def read_edges(source: Path | pd.DataFrame, nodes: Table, options: DataOptions) -> tuple[EdgeList, list[str]]:
-    """The edges and notes for the user. `nodes` helps to tell a header from a first edge."""
+def read_edges(
+    source: Path | pd.DataFrame, nodes: Table, options: DataOptions, graph_name: str | None = None
+) -> tuple[EdgeList, list[str]]:
+    """The edges, and notes for the user.
+
+    Args:
+        nodes: The node table, which helps to tell a header from a first edge.
+        graph_name: In a collection of graphs, the column that may say which graph an edge is in.
+    """
 
     def is_header(row: Sequence[str], below: Rows) -> bool:
         ends = [cell for cell in row if cell][:2]
@@ -77,6 +86,8 @@ def read_edges(source: Path | pd.DataFrame, nodes: Table, options: DataOptions) 
 
     table = read_table(source, DataOptions(encoding=options.encoding), (*_SOURCES, *_TARGETS), is_header)
     columns = [column for column in table.columns if column.name and column.texts[:2].to_pylist() != [""]]
+    graphs = table.find(graph_name) if graph_name else None
+    columns = [column for column in columns if column is not graphs]
     named = [next((c for c in columns if fold(c.name) in names), None) for names in (_SOURCES, _TARGETS)]
     if len(columns) < 2:
         raise TaskError(
@@ -84,32 +95,55 @@ def read_edges(source: Path | pd.DataFrame, nodes: Table, options: DataOptions) 
         )
     first, second = (named[0], named[1]) if named[0] and named[1] else columns[:2]
     for column in (first, second):
-        _check_filled(column, "a node")
-    positions, names = pd.factorize(np.array(_names(first) + _names(second), object))
-    ends = np.stack((positions[first.codes], positions[len(first.texts) + second.codes]))
+        check_filled(column, "a node")
+    positions, names = pd.factorize(np.concatenate((row_names(first, graphs), row_names(second, graphs))))
     others = [column for column in columns if column is not first and column is not second]
     weight, weights = _weights(Reader(table, options), others)
     notes = [*table.notes, f"Edges run from column {first.name!r} to {second.name!r}"]
     notes[-1] += f", weighted by {weight.name!r}." if weight else ", unweighted."
     if unused := [column.name for column in others if column is not weight]:
         notes.append(f"Left out the edges' {listed(unused)}. A column named 'weight' would be used.")
-    return EdgeList(list(names), ends, weights), notes
+    return EdgeList(list(names), positions.reshape(2, -1), weights, graphs is not None), notes
 
 
-def _unique(table: Table) -> list[Column]:
-    """The columns that might name the nodes. One with a few repeats does, so that those get reported."""
-    return [column for column in table.columns if len(column.texts) > 0.9 * len(table)]
+def _unique(table: Table, graphs: Column | None = None) -> list[Column]:
+    """The columns that might name the nodes. One with a few repeats counts, so that they get reported."""
+
+    def distinct(column: Column) -> int:
+        if graphs is None:
+            return len(column.texts)
+        return len(pd.unique(graphs.codes.astype(np.int64) * len(column.texts) + column.codes))
+
+    return [column for column in table.columns if distinct(column) > 0.9 * len(table)]
 
 
-def _names(column: Column) -> list[str]:
-    return [spelling(text) for text in column.texts.to_pylist()]
+def row_names(column: Column, graphs: Column | None = None) -> np.ndarray:
+    """Each row's cell as a name. With `graphs`, the name of the row's graph comes first."""
+    names = np.array([spelling(text) for text in column.texts.to_pylist()], object)[column.codes]
+    return _within(graphs, names)
 
 
-def _check_filled(column: Column, what: str) -> None:
+def _within(graphs: Column | None, names: np.ndarray) -> np.ndarray:
+    return names if graphs is None else row_names(graphs) + ": " + names
+
+
+def check_filled(column: Column, what: str) -> None:
+    """Refuse an empty cell in a column that names `what`."""
     if (index := column.texts.index("").as_py()) >= 0:
         raise column.error(
             f"must name {what} in every row; row {column.rows[column.codes == index][0]} is empty."
         )
+
+
+def unique_names(column: Column, noun: str, graphs: Column | None = None) -> list[str]:
+    """`row_names`, where each row must name another `noun`."""
+    check_filled(column, f"a {noun}")
+    names = row_names(column, graphs)
+    if (repeated := pd.Index(names).duplicated()).any():
+        name = names[repeated][0]
+        rows = column.rows[names == name]
+        raise column.error(f"names {name!r} in rows {rows[0]} and {rows[1]}. Give each {noun} one row.")
+    return list(names)
 
 
 def _weights(reader: Reader, others: list[Column]) -> tuple[Column | None, np.ndarray | None]:
@@ -127,51 +161,51 @@ def _weights(reader: Reader, others: list[Column]) -> tuple[Column | None, np.nd
     return column, weights
 
 
-def find_ids(table: Table, edges: EdgeList, others: Sequence[Column]) -> Column | None:
+def find_ids(
+    table: Table, edges: EdgeList, others: Sequence[Column], graphs: Column | None = None
+) -> Column | None:
     """The column, not among `others`, that names the most of the edges' nodes. None if they count rows."""
     wanted = set(map(_loosely, edges.names))
-    unique = [column for column in _unique(table) if all(column is not other for other in others)]
-    found = [(len(wanted.intersection(map(_loosely, _names(column)))), column) for column in unique]
+    candidates = [column for column in _unique(table, graphs) if all(column is not c for c in others)]
+    found = [(len(wanted.intersection(map(_loosely, row_names(c, graphs)))), c) for c in candidates]
     count, column = max(found, key=lambda pair: (pair[0], bool(pair[1].name)), default=(0, None))
     return column if 2 * count > min(len(wanted), len(table)) else None
 
 
-def node_names(table: Table, ids: Column | None, edges: EdgeList) -> list[str]:
-    """The name of each row's node."""
+def node_names(table: Table, ids: Column | None, edges: EdgeList, graphs: Column | None = None) -> list[str]:
+    """The name of each row's node: its `ids`, or else its number in the table or in its graph."""
     if ids is not None:
-        _check_filled(ids, "a node")
-        names = np.array(_names(ids), object)[ids.codes]
-        if (again := pd.Index(names).duplicated()).any():
-            rows = ids.rows[names == names[again][0]]
-            raise ids.error(
-                f"names {names[again][0]!r} in rows {rows[0]} and {rows[1]}. Give each node one row."
-            )
-        return list(names)
-    fitting = [
-        numbers
-        for numbers in ([str(row + first) for row in range(len(table))] for first in (0, 1))
-        if set(numbers).issuperset(edges.names)
+        return unique_names(ids, "node", graphs)
+    countings = [np.arange(len(table))]
+    if graphs is not None and len(graphs.texts) > 1:
+        countings.append(pd.Series(graphs.codes).groupby(graphs.codes).cumcount().to_numpy())
+    candidates = [
+        _within(graphs, (numbers + first).astype(str).astype(object))
+        for numbers in countings
+        for first in (0, 1)
     ]
+    fitting = [names for names in candidates if set(names).issuperset(edges.names)]
     if len(fitting) != 1:
         problem = "may count its rows from 0 or from 1" if fitting else "are in none of its columns"
         raise TaskError(
             f"The edges' nodes, {listed(edges.names, 3)}, do not match {table.source}: they {problem}. "
             "Give the table a column of node names, and name it with --id."
         )
-    return fitting[0]
+    return list(fitting[0])
 
 
 def _loosely(name: str) -> str:
+    """A name as it survives a spreadsheet: without letter case or leading zeros."""
     return fold(name).lstrip("0")
 
 
 def locate(names: list[str], wanted: list[str]) -> np.ndarray:
     """The position of each `wanted` node in `names`, or -1."""
     positions = pd.Index(names).get_indexer(wanted)
-    if (strangers := np.flatnonzero(positions < 0)).size:
+    if (unmatched := np.flatnonzero(positions < 0)).size:
         folded = {fold(name): row for row, name in enumerate(names)}
         if len(folded) == len(names):  # Else letter case tells nodes apart.
-            positions[strangers] = [folded.get(fold(wanted[i]), -1) for i in strangers]
+            positions[unmatched] = [folded.get(fold(wanted[i]), -1) for i in unmatched]
     return positions
 
 
@@ -197,4 +231,4 @@ def join(names: list[str], edges: EdgeList) -> tuple[EdgeList, list[str]]:
     ]
     if extra:
         notes.append(f"Only in the edge list, and so without features: {listed(extra, 3)}.")
-    return EdgeList([*names, *extra], positions[edges.ends], edges.weights), notes
+    return EdgeList([*names, *extra], positions[edges.ends], edges.weights, edges.within_graphs), notes

@@ -72,19 +72,56 @@ def make_examples(table: Table, options: DataOptions, ids: Column | None, linked
     """
     reader = Reader(table, options)
     answers = table[wanted_names(options)[0]]
-    exact, kept, dropped = (
-        {table[name] for name in names} for names in (options.categorical, options.keep, options.drop)
-    )
     parts = None if fold(options.split or "random") in RULES else table[options.split or ""]
-    if answers in (*dropped, ids, parts):
+    if answers in (*_named(table, options.drop), ids, parts):
         raise answers.error("is the target, so it cannot also be given to --drop, --id or --split.")
-    target, values, target_notes = read_target(reader, answers, answers in exact)
+    target, values, target_notes = read_target(reader, answers, answers in _named(table, options.categorical))
 
-    reasons = {ids: "it names the rows"} | dict.fromkeys(dropped, "as --drop asks")
+    candidates, left_out = read_inputs(reader, {ids: "it names the rows"}, (answers, parts))
+
+    split, rule, warnings = _split(reader, parts, values, bool(target.classes), candidates, ids, linked)
+    if empty := [name for name, size in split.sizes().items() if not size]:
+        raise answers.error(f"has too few values to split {rule}: none is left for the {empty[0]} set.")
+    known = values[split.train]
+    if known.min() == known.max():
+        raise answers.error("has the same value in all training rows. Give another --split.")
+    if not target.classes:
+        target.mean = float(known.mean())
+        target.scale = float(known.std())
+
+    seen = np.setdiff1d(np.arange(len(table)), np.r_[split.validation, split.test]) if linked else split.train
+    features, columns, input_notes = fit_inputs(
+        reader, candidates, left_out, target, values, split.train, seen
+    )
+    notes = [*table.notes, *target_notes, *input_notes]
+    notes += [split.note(rule), *warnings, *unmatched_marks(reader)]
+    notes += far_value_warnings(
+        [Parsed(answers, "category" if target.classes else "number", values), *columns]
+    )
+    return Examples(reader, target, values, split, rule, features, columns, dict(left_out), notes)
+
+
+def _named(table: Table, names: Sequence[str]) -> set[Column]:
+    return {table[name] for name in names}
+
+
+def read_inputs(
+    reader: Reader, reasons: dict[Column | None, str], skipped: Sequence[Column | None] = ()
+) -> tuple[list[Parsed], defaultdict[str, list[str]]]:
+    """The columns that may be inputs, and the others' names under the reason why they are not.
+
+    Args:
+        reasons: Columns to leave out, and why.
+        skipped: Columns to leave out without a word.
+    """
+    table = reader.table
+    exact = _named(table, reader.options.categorical)
+    kept = _named(table, reader.options.keep)
+    reasons = reasons | dict.fromkeys(_named(table, reader.options.drop), "as --drop asks")
     left_out = defaultdict[str, list[str]](list)
     candidates = []
     for column in sorted(table.columns, key=lambda column: fold(column.name)):
-        if column in (answers, parts):
+        if column in skipped:
             continue
         if not (reason := reasons.get(column, "")):
             parsed = (
@@ -99,23 +136,28 @@ def make_examples(table: Table, options: DataOptions, ids: Column | None, linked
         else:
             table[column.name]  # A prediction must find it again, by a name that no other has.
             candidates.append(parsed)
+    return candidates, left_out
 
-    split, rule, warnings = _split(reader, parts, values, bool(target.classes), candidates, ids, linked)
-    if empty := [name for name, size in split.sizes().items() if not size]:
-        raise answers.error(f"has too few values to split {rule}: none is left for the {empty[0]} set.")
-    known = values[split.train]
-    if known.min() == known.max():
-        raise answers.error("has the same value in all training rows. Give another --split.")
-    if not target.classes:
-        target.mean = float(known.mean())
-        target.scale = float(known.std())
 
-    seen = np.setdiff1d(np.arange(len(table)), np.r_[split.validation, split.test]) if linked else split.train
+def fit_inputs(
+    reader: Reader,
+    candidates: Sequence[Parsed],
+    left_out: defaultdict[str, list[str]],
+    target: Target,
+    values: np.ndarray,
+    train: np.ndarray,
+    seen: np.ndarray,
+) -> tuple[list[Feature], list[Parsed], list[str]]:
+    """Features fitted on the rows `seen`, their columns, and notes for the user.
+
+    Candidates that are constant, or copy the targets `values` in the rows `train`, are added to `left_out`.
+    """
+    kept = _named(reader.table, reader.options.keep)
     features = []
     columns = []
     leaks = []
     for parsed in candidates:
-        pair = None if parsed.column in kept else paired(parsed, split.train, values)
+        pair = None if parsed.column in kept else paired(parsed, train, values)
         if _is_constant(parsed.values[seen]):
             blank = reader.blanks(parsed.column, words=True).all()
             left_out["empty" if blank else "the same in all training rows"].append(parsed.column.name)
@@ -129,20 +171,15 @@ def make_examples(table: Table, options: DataOptions, ids: Column | None, linked
             if pair and gives_away(parsed.kind, *pair, bool(target.classes)):
                 leaks.append(parsed.column.name)
 
-    notes = [*table.notes, *target_notes]
-    notes += [f"Inputs, as {kind}: {listed(names, 20)}." for kind, names in _by_kind(features).items()]
+    notes = [f"Inputs, as {kind}: {listed(names, 20)}." for kind, names in _by_kind(features).items()]
     notes += [f"In {parsed.column.name!r}, {parsed.remark}." for parsed in columns if parsed.remark]
     notes += [f"Left out {listed(names)}: {reason}." for reason, names in left_out.items()]
-    notes += [split.note(rule), *warnings, *unmatched_marks(reader)]
-    notes += far_value_warnings(
-        [Parsed(answers, "category" if target.classes else "number", values), *columns]
-    )
     if leaks:
         notes.append(
             f"{WARNING}{listed(leaks)} alone all but fixes the target. Give --drop if it is derived from the "
             "target or not known in time, and --keep if it is a fair input."
         )
-    return Examples(reader, target, values, split, rule, features, columns, dict(left_out), notes)
+    return features, columns, notes
 
 
 def _split(

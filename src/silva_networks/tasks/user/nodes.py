@@ -24,7 +24,7 @@ from .features import Feature, Inputs, encode, parse_features
 from .node_model import NodeInputs, NodeModel, bare_parts, upgrade_weights
 from .options import DataOptions
 from .reading import read_table
-from .scoring import baselines, beside_truth, picture
+from .scoring import baselines, beside_truth, class_scores, picture
 from .stored import PREDICTOR, TEST_PREDICTIONS, csv_text, predictor_bytes
 from .target import Target
 from .values import Reader
@@ -88,8 +88,9 @@ def nodes(request: Request) -> Iterator[Experiment]:
     )
     test_outputs = torch.no_grad()(lambda model: model(data, test[0]))
 
-    def extra_metrics(_: nn.Module) -> Metrics:
-        metrics = baselines(examples, numbers, codes, neighbours=neighbours_baseline(examples, graph))
+    def extra_metrics(model: nn.Module) -> Metrics:
+        metrics = class_scores(target, examples.values[split.test], test_outputs(model))
+        metrics |= baselines(examples, numbers, codes, neighbours=neighbours_baseline(examples, graph))
         return metrics | node_training.gcn_baseline(experiment, examples, data)
 
     def files(model: nn.Module) -> dict[str, bytes]:

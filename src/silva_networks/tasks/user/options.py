@@ -16,40 +16,48 @@ def _option(tasks: str, text: str, default: Any = None, predict: bool = False) -
 class DataOptions:
     """`None` means that the file decides."""
 
-    target: str | None = _option("table nodes fields", "The column, or the array, to predict.")
+    target: str | None = _option("table nodes graphs fields", "The column, or the array, to predict.")
     kind: Literal["classification", "regression"] | None = _option(
-        "table nodes", "In place of what the target's values suggest."
+        "table nodes graphs", "In place of what the target's values suggest."
     )
-    id: str | None = _option("table nodes", "The column that names the rows or nodes.")
-    drop: tuple[str, ...] = _option("table nodes", "A column to leave out; may be repeated.", ())
+    id: str | None = _option("table nodes graphs", "The column that names the rows or nodes.")
+    drop: tuple[str, ...] = _option("table nodes graphs", "A column to leave out; may be repeated.", ())
     keep: tuple[str, ...] = _option(
-        "table nodes", "A column to use though it looks like an id or the target; may be repeated.", ()
+        "table nodes graphs", "A column to use though it looks like an id or the target; may be repeated.", ()
     )
     categorical: tuple[str, ...] = _option(
-        "table nodes", "A column of categories, taken exactly as written; may be repeated.", ()
+        "table nodes graphs", "A column of categories, taken exactly as written; may be repeated.", ()
     )
     missing: tuple[str, ...] = _option(
-        "table nodes", "A further mark of a missing value, as -999; may be repeated.", (), True
+        "table nodes graphs", "A further mark of a missing value, as -999; may be repeated.", (), True
     )
     split: str | None = _option(
-        "table nodes fields",
+        "table nodes graphs fields",
         "random (the default); ordered, to test on the latest rows; a column that says train, validation or "
         "test; or a column of groups, such as patients, that must each stay in one part.",
     )
-    edges: Path | None = _option("nodes", "The edge list: source, target and an optional weight.", None, True)
-    directed: bool = _option("nodes", "Pass messages only from source to target.", False)
+    edges: Path | None = _option(
+        "nodes graphs", "The edge list: source, target and an optional weight.", None, True
+    )
+    targets: Path | None = _option("graphs", "The table with a row for each graph, which has the target.")
+    graph: str | None = _option("graphs", "The column that names each node's graph, in all tables.")
+    directed: bool = _option("nodes graphs", "Pass messages only from source to target.", False)
     input: str | None = _option("fields", "The array of input fields.", None, True)
     channels: Literal["first", "last", "none"] | None = _option(
         "fields", "Where the arrays have their channel axis."
     )
-    sheet: str | None = _option("table nodes", "The sheet of an Excel workbook.", None, True)
+    sheet: str | None = _option("table nodes graphs", "The sheet of an Excel workbook.", None, True)
     separator: str | None = _option(
-        "table nodes", "Between cells: comma, semicolon, tab, bar, space or one character.", None, True
+        "table nodes graphs", "Between cells: comma, semicolon, tab, bar, space or one character.", None, True
     )
-    header: int | None = _option("table nodes", "The row that holds the column names, from 1.", None, True)
+    header: int | None = _option(
+        "table nodes graphs", "The row that holds the column names, from 1.", None, True
+    )
     no_header: bool = _option("table nodes", "The first row is data; columns count from 1.", False, True)
-    decimal: Literal["point", "comma"] | None = _option("table nodes", "The decimal mark.", None, True)
+    decimal: Literal["point", "comma"] | None = _option("table nodes graphs", "The decimal mark.", None, True)
     dates: Literal["day-first", "month-first"] | None = _option(
-        "table nodes", "How to read 01/02/2024.", None, True
+        "table nodes graphs", "How to read 01/02/2024.", None, True
     )
-    encoding: str | None = _option("table nodes", "Of a text file that is not UTF-8, as cp1252.", None, True)
+    encoding: str | None = _option(
+        "table nodes graphs", "Of a text file that is not UTF-8, as cp1252.", None, True
+    )

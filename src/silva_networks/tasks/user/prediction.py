@@ -23,7 +23,7 @@ from ..reports.results import WARNING
 from ..run.folder import read_record, read_weights, write_atomically
 from .options import DataOptions
 
-_OWN_TASKS = ("table", "nodes", "fields")
+_OWN_TASKS = ("table", "nodes", "graphs", "fields")
 
 
 class Run:
@@ -78,15 +78,15 @@ class Run:
         return self._trained(experiment.model)
 
     def predict(self, data: Any, **options: Any) -> Any:
-        """Predict for new data with a run of `table`, `nodes` or `fields`.
+        """Predict for new data with a run of `table`, `nodes`, `graphs` or `fields`.
 
         Args:
-            data: A file's path; or a pandas data frame, or for fields an array or a tensor.
+            data: The path of a file or a TU folder; a pandas data frame; or for fields an array or a tensor.
             **options: Those of `silva predict`: `edges` (a path or a data frame), `input`, `sheet`,
                 `separator`, `header`, `no_header`, `decimal`, `dates`, `encoding` and `missing` (a list).
 
         Returns:
-            A data frame with a row for each row or node: its name, `prediction`, and for classes each
+            A data frame with a row for each row, node or graph: its name, `prediction`, and for classes each
             `probability_LABEL`. For fields, an array laid out like the training targets.
 
         Raises:
@@ -117,7 +117,7 @@ class Run:
             raise TaskError(
                 f"{self.folder} is a run of the built-in task {task}, which has no format for new data. In "
                 f"Python, silva_networks.load_run({str(self.folder)!r}).model is its trained model. To "
-                "predict from files, train on files: silva train table, nodes or fields."
+                "predict from files, train on files: silva train table, nodes, graphs or fields."
             )
         for option in dataclasses.fields(options):
             value = getattr(options, option.name)

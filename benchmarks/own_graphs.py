@@ -1,9 +1,9 @@
-"""`silva train nodes` with its defaults on many kinds of graph, beside the baselines that it reports.
+"""`silva train nodes` and `graphs` with their defaults on many data sets, beside the baselines they report.
 
-    python benchmarks/node_defaults.py ROOT [GRAPH ...]
+    python benchmarks/own_graphs.py ROOT [NAME ...]
 
-ROOT holds the real graphs as PyTorch Geometric lays them out. Each graph is written as a node table and an
-edge list, and trained as the command does. The output is the table in docs/graph-results.md.
+ROOT holds the real graphs as PyTorch Geometric lays them out. Each is written as a user's files would be, and
+trained as the command does. Each line of the output is a row of a table in docs/graph-results.md.
 """
 
 import sys
@@ -17,6 +17,7 @@ import pandas as pd
 import torch
 from sklearn.datasets import load_digits
 from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.model_selection import StratifiedKFold
 from sklearn.neighbors import kneighbors_graph
 
 from silva_networks.tasks.builtin.graph_data import load_graph
@@ -112,32 +113,57 @@ GRAPHS = {
 }
 
 
-def train(x, edges, y, parts):
+COLLECTIONS = ("MUTAG", "PROTEINS")
+
+
+def train(task, **settings):
     """The run's metrics, and its processor seconds from reading the files to the last baseline."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        table = (
-            pd.DataFrame(x).add_prefix("x").assign(name=[f"n{row}" for row in range(len(y))], y=y, part=parts)
-        )
-        table.to_parquet(folder / "nodes.parquet")
-        np.savetxt(folder / "edges.csv", edges.T, "n%d", ",", header="source,target", comments="")
-        kind = "regression" if y.dtype.kind == "f" else "classification"
-        options = {"edges": folder / "edges.csv", "target": "y", "id": "name", "split": "part", "kind": kind}
-        started = time.process_time()
-        (experiment,) = experiments(make_request("nodes", data=folder / "nodes.parquet", **options))
-        return fit(experiment).metrics | {"seconds": time.process_time() - started}
+    started = time.process_time()
+    (experiment,) = experiments(make_request(task, target="y", split="part", **settings))
+    return fit(experiment).metrics | {"seconds": time.process_time() - started}
+
+
+def train_nodes(folder, x, edges, y, parts):
+    names = [f"n{row}" for row in range(len(y))]
+    pd.DataFrame(x).add_prefix("x").assign(name=names, y=y, part=parts).to_parquet(folder / "nodes.parquet")
+    np.savetxt(folder / "edges.csv", edges.T, "n%d", ",", header="source,target", comments="")
+    kind = "regression" if y.dtype.kind == "f" else "classification"
+    return train("nodes", data=folder / "nodes.parquet", edges=folder / "edges.csv", id="name", kind=kind)
+
+
+def nodes_row(root, folder, name):
+    make, draws = GRAPHS[name]
+    means = pd.DataFrame([train_nodes(folder, *make(root, draw)) for draw in range(draws)]).mean()
+    metric, show = ("rmse", "{:.3f}".format) if "test_rmse" in means else ("accuracy", "{:.1%}".format)
+    keys = [f"{model}test_{metric}" for model in ("", "gcn_", "linear_", "neighbours_")]
+    scores = [show(means[key]).rstrip("%") if key in means else "" for key in keys]
+    return str(draws), *scores, f"{means['seconds']:.0f} s"
+
+
+def graphs_row(root, folder, name):
+    """Ten stratified folds: each tests once, and the next validates."""
+    y = read_tu(root / name).parts["graph_labels"][:, 0].astype(int)
+    folds = np.empty(len(y), int)
+    for fold, (_, rows) in enumerate(StratifiedKFold(10, shuffle=True, random_state=0).split(y, y)):
+        folds[rows] = fold
+    runs = []
+    for fold in range(10):
+        parts = np.select((folds == fold, folds == (fold + 1) % 10), ("test", "validation"), "train")
+        pd.DataFrame({"graph": 1 + np.arange(len(y)), "y": y, "part": parts}).to_parquet(folder / "y.parquet")
+        runs.append(train("graphs", data=root / name, targets=folder / "y.parquet"))
+    results = pd.DataFrame(runs)
+    scores = (100 * results[key] for key in ("test_accuracy", "gin_test_accuracy"))
+    return *(
+        f"{score.mean():.1f} ± {score.std():.1f}" for score in scores
+    ), f"{results['seconds'].mean():.0f} s"
 
 
 def main(root, *names):
     torch.set_num_threads(1)
-    print("| Graph | Runs | Model | GCN | Linear | Vote | Time |")
-    for name in names or GRAPHS:
-        make, draws = GRAPHS[name]
-        means = pd.DataFrame([train(*make(Path(root), draw)) for draw in range(draws)]).mean()
-        metric, show = ("rmse", "{:.3f}".format) if "test_rmse" in means else ("accuracy", "{:.1%}".format)
-        keys = [f"{model}test_{metric}" for model in ("", "gcn_", "linear_", "neighbours_")]
-        scores = " | ".join(show(means[key]).rstrip("%") if key in means else "" for key in keys)
-        print(f"| `{name}` | {draws} | {scores} | {means['seconds']:.0f} s |", flush=True)
+    for name in names or (*GRAPHS, *COLLECTIONS):
+        row = graphs_row if name in COLLECTIONS else nodes_row
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"| `{name}` | {' | '.join(row(Path(root), Path(folder), name))} |", flush=True)
 
 
 if __name__ == "__main__":
