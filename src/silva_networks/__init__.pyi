@@ -115,13 +115,13 @@ from .families.transformer.model import (
     SILVAGenerativeEquilibriumTransformer as SILVAGenerativeEquilibriumTransformer,
 )
 from .families.transformer.model import silva_distillation_loss as silva_distillation_loss
+from .gradients.losses import fixed_point_correction as fixed_point_correction
+from .gradients.losses import jacobian_regularization as jacobian_regularization
 from .operators.graph import SILVAGraph as SILVAGraph
 from .operators.imaging import periodic_blur as periodic_blur
 from .operators.imaging import poisson_kl as poisson_kl
 from .operators.propagation import silva_normalized_gram as silva_normalized_gram
 from .solvers.config import SolverConfig as SolverConfig
-from .solvers.losses import fixed_point_correction as fixed_point_correction
-from .solvers.losses import jacobian_regularization as jacobian_regularization
 from .solvers.recorder import SolveRecorder as SolveRecorder
 from .solvers.result import ConvergenceError as ConvergenceError
 from .solvers.result import ConvergenceWarning as ConvergenceWarning

@@ -314,7 +314,7 @@ class TestStates:
     "options",
     [
         {"solver": "andersen"},
-        {"max_iter": 0},
+        {"max_iter": -1},
         {"max_iter": 2.5},
         {"tol": -1.0},
         {"tol": float("nan")},

@@ -172,7 +172,7 @@ def test_backward_options_and_record():
     with pytest.warns(ConvergenceWarning, match="backward_max_iter"):
         result.z.backward()
     assert (result.backward.iterations, result.backward.converged) == (2, False)
-    assert 9 < slope(0.9, backward_solver="picard", backward_tol=1e-2) < 9.9
+    assert 9.9 < slope(0.9, backward_solver="picard", backward_tol=1e-2) < 9.999
     assert (
         1.9 < slope(0.5, backward_solver="picard", backward_tol=0.05, backward_stop_mode="absolute") < 1.999
     )
@@ -238,8 +238,8 @@ def test_fixed_point_correction(float64):
     result = affine(0.5, x, solver="picard", indexing=(1, 3, 900))
     assert [state.item() for state in result.states] == pytest.approx([1, 1.75, 2])
     loss = fixed_point_correction(result, lambda z: z, decay=0.5)
-    assert loss.item() == pytest.approx(2 + 2 / 2 + 1.75 / 4 + 1 / 8)
-    assert grad(loss, x)[0].item() == pytest.approx(2 + 1 / 2 + 1 / 4 + 1 / 8)
+    assert loss.item() == pytest.approx(2 + 1.75 / 2 + 1 / 4)
+    assert grad(loss, x)[0].item() == pytest.approx(2 + 1 / 2 + 1 / 4)
 
 
 def test_jacobian_regularization_estimates_the_frobenius_norm():

@@ -1,7 +1,8 @@
-"""Matrix products and tanh for the steps of a solve, where PyTorch's usual kernels are slow.
+"""Matrix products and tanh for the families' own steps, where PyTorch's usual kernels are slow.
 
 PyTorch takes both from Intel's MKL. On an AMD processor with AVX-512, oneDNN, which PyTorch also
-carries, and NumPy are quicker, and as accurate.
+carries, and NumPy are quicker, and as accurate. oneDNN's product, and the tests for a
+tracer or a dispatch mode that would not see these kernels, have only private names.
 """
 
 from __future__ import annotations
@@ -11,10 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
-from ..solvers.problem import Map
 from .modes import is_batched, is_transformed
 
 ENABLED = (
@@ -28,8 +26,6 @@ _LEAST_WIDTH = 16
 _LONGEST_SUM = 16  # Times the width. MKL is quicker at a long sum into a small matrix.
 _LEAST_STATE = 1 << 12
 _MOST_THREADS = 8  # NumPy's tanh has one thread, which is worth about this many of PyTorch's.
-_CALLS_A_GAIN = 16  # Passing on this many calls costs about what the least rerouted one saves.
-_REROUTED = {F.linear, torch.matmul, Tensor.matmul, torch.tanh, Tensor.tanh}
 
 
 def _may_gain(values: Tensor) -> bool:
@@ -91,7 +87,7 @@ class _Product(torch.autograd.Function):
 
 
 def product(z: Tensor, right: Tensor, offset: Tensor | None = None) -> Tensor:
-    """z @ right + offset. One that is differentiated in `z` stays PyTorch's own, which `Chain` can read."""
+    """z @ right + offset. One that is differentiated in `z` stays PyTorch's own."""
     if _may_gain(z) and _suits_onednn(z, right, offset):
         if not torch.is_grad_enabled():
             return _onednn(z, right, offset)
@@ -119,46 +115,3 @@ def tanh(values: Tensor, in_place: bool = False) -> Tensor:
 
 def tanh_(values: Tensor) -> Tensor:
     return tanh(values, in_place=True)
-
-
-def _quicker(function: Any, args: tuple[Any, ...]) -> Tensor | None:
-    """The result of a call to PyTorch, if it is one that is quicker here."""
-    if torch.is_grad_enabled() or not (args and _is_plain(args[0]) and _may_gain(args[0])):
-        return None
-    if function in (torch.tanh, Tensor.tanh):
-        suits = len(args) == 1 and _suits_numpy(args[0])
-        return _numpy_tanh(args[0], torch.empty_like(args[0])) if suits else None
-    if len(args) < 2 or not _is_plain(args[1]) or args[1].ndim != 2:
-        return None
-    operands = args[0], args[1].T if function is F.linear else args[1], args[2] if args[2:] else None
-    return _onednn(*operands) if _suits_onednn(*operands) else None
-
-
-class _Rerouting(TorchFunctionMode):
-    """Gives these kernels to a map that calls PyTorch's, for as long as that repays watching it."""
-
-    def __init__(self, function: Map) -> None:
-        super().__init__()
-        self._function, self._credit = function, 0
-
-    def __call__(self, *args: Any) -> Any:
-        if self._credit < 0:
-            return self._function(*args)
-        self._credit -= 1
-        with self:
-            return self._function(*args)
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
-        if torch.compiler.is_compiling():
-            return function(*args, **keywords or {})
-        self._credit -= 1
-        if function in _REROUTED and not keywords and (result := _quicker(function, args)) is not None:
-            self._credit += _CALLS_A_GAIN * max(1, result.numel() >> 15)
-            return result
-        return function(*args, **keywords or {})
-
-
-def rerouted(function: Map, state: Tensor) -> Map:
-    """`function` with these kernels for PyTorch's, if its `state` is large enough to gain by them."""
-    worthwhile = _may_gain(state) and _is_plain(state) and not torch.is_grad_enabled()
-    return _Rerouting(function) if worthwhile else function

@@ -1,4 +1,8 @@
-"""What PyTorch is doing to the code that runs now, for fast paths that must then stand aside."""
+"""What PyTorch is doing to the code that runs now, for fast paths that must then stand aside.
+
+PyTorch has no public way to ask whether `torch.func` or forward-mode autograd is active, or to read a
+value beneath their wrappers.
+"""
 
 from __future__ import annotations
 
@@ -63,8 +67,16 @@ def eagerly() -> Iterator[None]:
                 _eager_stance.close()
 
 
+@contextmanager
+def outside_inference() -> Iterator[None]:
+    """Turns `inference_mode` into `no_grad`, for code that takes Jacobian products of its own."""
+    differentiate = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
+        yield
+
+
 def unwrapped(values: Tensor) -> Tensor:
-    """The ordinary tensor beneath `torch.func`'s wrappers. It holds every lane of `vmap`."""
+    """The ordinary tensor beneath `torch.func`'s wrappers. It has every `vmap` dimension."""
     while _functorch.is_functorch_wrapped_tensor(values):
         values = _functorch.get_unwrapped(values)
     return values
@@ -76,7 +88,7 @@ def is_batched(grad: Tensor) -> bool:
 
 
 def largest(values: Tensor) -> float:
-    """The largest of `values`. Under `vmap`, where `float` fails, that of every lane."""
+    """The largest of `values`. Under `vmap`, where `float` fails, the largest over its dimensions too."""
     if not torch._C._are_functorch_transforms_active():
         return float(values.detach().max())
     with torch._C._DisableFuncTorch():
@@ -90,3 +102,8 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Leaves autocast, if it is on."""
     return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """An assertion that an exported program keeps. The public `torch._check` takes no tensor."""
+    torch._assert_async(condition, message)

@@ -1,5 +1,22 @@
-"""PyTorch's walker of nested containers, which has no public name that works without optree."""
+"""PyTorch's tools for nested containers, which have no public name in every version that we support.
 
-from torch.utils._pytree import tree_map_only
+`vmap`, export, DDP and FSDP look for tensors through this registry, so no other library can stand in.
+"""
 
-__all__ = ["tree_map_only"]
+from torch.utils._pytree import (
+    register_pytree_node,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    tree_unflatten,
+)
+
+__all__ = [
+    "register_pytree_node",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]

@@ -12,13 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..solvers.config import SolverConfig
-from ..solvers.problem import Problem
 from ..solvers.products import Product
 from ..solvers.result import SolveRecord, SolverResult
 from ..solvers.solve import solve
-from ..solvers.state import Layout
 from ..solvers.stopping import StoppingCriteria
+from ..solvers.task import Task
 from . import spectrum
 from .findings import EquilibriumDiagnosis, SolveDiagnosis
 from .spectrum import noise_like, norms
@@ -28,17 +26,21 @@ from .verdicts import examined_verdicts, plain_verdicts
 class Examination:
     """The state is packed as (samples, size). `finding` starts with what the record alone tells."""
 
-    def __init__(
-        self, name: str, problem: Problem, config: SolverConfig, result: SolverResult, goal: StoppingCriteria
-    ) -> None:
-        self._problem, self._config, self._result = problem, config, result
-        declared = problem.batch_dims if config.anderson_batch_dims is None else config.anderson_batch_dims
-        self._layout = layout = Layout(result.z, min(problem.batch_dims, declared))
+    def __init__(self, name: str, task: Task, result: SolverResult) -> None:
+        self._problem = task.problem
+        self._config = config = task.config
+        self._result = result
+        self._layout = layout = task.layout
+        goal = task.criteria
+        if task.autocast and layout.eps > 1e-10:
+            goal = replace(goal, eps=torch.finfo(task.autocast).eps)
+        if layout.sample_index is not None:  # The experiments treat a batch of graphs as one system.
+            self._layout = layout = layout.coupled(result.z)
         self._z = layout.pack(result.z).detach().clone()
         self._goal = goal
         tol = self._goal.tolerance if config.backward_tol is None else config.backward_tol
         self._backward_goal = replace(self._goal, tol=tol, relative=config.backward_stop_mode == "relative")
-        self._samples = len(self._z)
+        self._samples = len(result.status)
         self._probe_record: SolveRecord | None = None
         verdicts = plain_verdicts(result, goal.tolerance)
         self.finding = EquilibriumDiagnosis(name, self._course(result, verdicts, goal))
@@ -100,7 +102,10 @@ class Examination:
         def judge(
             record: SolveRecord, goal: StoppingCriteria, step: Product, x: Tensor, plain: bool
         ) -> SolveDiagnosis:
-            rows, damping = len(record._codes), self._config.alpha if plain else None
+            if self._problem.sample_index is not None:
+                return self._course(record, plain_verdicts(record, goal.tolerance), goal)
+            rows = len(record._codes)
+            damping = self._config.alpha if plain else None
             values = finding.eigenvalues.reshape(rows, -1)
             on_rows = lambda v: step(v.reshape(z.shape)).reshape(rows, -1)  # noqa: E731
             verdicts = examined_verdicts(record, goal, on_rows, x.reshape(rows, -1), values, damping)
@@ -144,14 +149,12 @@ class Examination:
         def shifted(state: Any) -> Any:
             return layout.unpack(layout.pack(problem.map(state, *problem.args)) + shift)
 
-        probe = replace(problem, map=shifted, args=(), iteration=None, linear=None)
-        # The map may compute more coarsely than the state's dtype shows, as under autocast.
-        floor = self._goal.noise if self._goal.eps > layout.eps else 0
-        tol, backward_tol = (max(goal.tolerance, floor) for goal in (self._goal, self._backward_goal))
-        config = replace(config, tol=tol, backward_tol=backward_tol, indexing=(), derivative_order=1)
-        if not config.follows_steps:  # Then it starts from the answer, and accepts that at once.
+        probe = replace(problem, map=shifted, args=(), iteration=None, linear=None, aux=None)
+        steps = config.phantom_steps_at(None)
+        config = replace(config, indexing=(), n_states=None, phantom_steps=steps, derivative_order=1)
+        if not config.follows_steps:  # Then it starts from the answer, and accepts that as it is.
             probe = replace(probe, start=layout.unpack(self._z))
-            config = replace(config, tol=1e100, stop_mode="absolute")
+            config = replace(config, max_iter=0)
         elif problem.iteration is not None and config.backward_mode == "unrolled":
             return None, None  # The family's own steps are differentiated, and they know of no shift.
         try:

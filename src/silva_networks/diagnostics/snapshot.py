@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._torch.side_effects import RandomState
+from .._torch.random_state import RandomState
 
 
 class Snapshot(ExitStack):

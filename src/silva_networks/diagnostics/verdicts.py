@@ -14,7 +14,11 @@ from .spectrum import noise_like, normalized, norms
 
 _ORBIT = 64
 _BY_CODE = np.array(
-    [{"max_iter": "budget spent"}.get(status, status) for status in codes.STATUSES], dtype=object
+    [
+        {"max_iter": "budget spent", "unrepeatable": "random map"}.get(status, status)
+        for status in codes.STATUSES
+    ],
+    dtype=object,
 )
 
 _SHRINK = "Shrink or normalise the weights, add jacobian_regularization, or use a certified family."

@@ -17,17 +17,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils import _pytree as pytree
 
+from .._torch import pytree
+from .._torch.graph import has_reentrant_checkpoint, leaves_of
+from .._torch.modes import outside_inference
+from .._torch.random_state import RandomState
 from .._torch.saving import unhooked
-from .._torch.side_effects import RandomState
 from ..solvers.config import SolverConfig
-from ..solvers.problem import Problem
-from ..solvers.products import outside_inference
 from ..solvers.recorder import SolveRecorder
 from ..solvers.result import ConvergenceError, SolverResult
 from ..solvers.solve import solve
-from ..solvers.stopping import StoppingCriteria
+from ..solvers.task import Task
 from . import families
 from .examine import Examination
 from .findings import Diagnosis, EquilibriumDiagnosis, SolveDiagnosis
@@ -156,16 +156,16 @@ class _Watcher(SolveRecorder):
     def _adjust(self, config: SolverConfig) -> SolverConfig:
         return replace(config, on_failure="ignore")
 
-    def _note_forward(
-        self, problem: Problem, config: SolverConfig, result: SolverResult, goal: StoppingCriteria
-    ) -> None:
+    def _note_forward(self, task: Task, result: SolverResult) -> None:
         if self._depth is None:
             return
-        name, depth = self._owner(), _solves_in_progress()
+        name = self._owner()
+        depth = _solves_in_progress()
         on_the_way = depth > self._depth + 1  # To an outer solution.
         if (on_the_way and result.converged) or (depth > self._outermost and name in self._failed):
             return
-        examination, place = Examination(name, problem, config, result, goal), len(self.findings)
+        examination = Examination(name, task, result)
+        place = len(self.findings)
         if not result.converged:
             self._failed.add(name)
         with self._listening(depth):
@@ -243,12 +243,6 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 def _leaves(outputs: list[Tensor]) -> list[Tensor]:
     """The tensors that a backward pass from `outputs` would give a gradient."""
-    pending: list[Any] = [output.grad_fn for output in outputs]
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending.extend(following for following, _ in node.next_functions)
-    if any(node.name() == "CheckpointFunctionBackward" for node in seen):
-        return []  # A reentrant checkpoint allows no backward pass that leaves `.grad` alone.
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    if any(map(has_reentrant_checkpoint, outputs)):
+        return []
+    return list({id(leaf): leaf for output in outputs for leaf in leaves_of(output)}.values())

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch.modes import autocast_dtype, full_precision, is_transformed, uncompiled
+from .._torch.modes import autocast_dtype, full_precision, is_transformed, outside_inference, uncompiled
 from .._torch.sharding import is_distributed
 from ..operators.linear import at_least_float32
 from ..operators.roots import NewtonMap, dense_inverse, krylov_inverse
@@ -22,7 +22,7 @@ from ..operators.tableaus import Tableau, collocation_tableau
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig
 from ..solvers.problem import Problem
-from ..solvers.products import Product, outside_inference, with_pullback
+from ..solvers.products import Product, with_pullback
 from ..solvers.result import ConvergenceError, SolverResult, register_as_pytree
 
 Equation = Callable[..., Tensor]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._torch.modes import autocast_dtype, full_precision, uncompiled
 from .._torch.sharding import check_local
+from ..gradients.losses import jacobian_regularization
 from ..operators.gate import can_bypass, fast_paths_allowed
 from ..operators.injected import InjectedTanh, linear_field, preconditioned, transition_problem
 from ..operators.layer import initial_state
@@ -18,7 +19,6 @@ from ..operators.linear import at_least_float32
 from ..operators.stepping import couples_rows, refuse_export
 from ..solvers.checks import check_choice, check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig
-from ..solvers.losses import jacobian_regularization
 from ..solvers.problem import Problem
 from ..solvers.products import pushforward
 from ..solvers.result import register_as_pytree

@@ -18,6 +18,7 @@ from .._torch.modes import full_precision, largest
 from ..solvers.checks import check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig
 from ..solvers.problem import Problem
+from ..solvers.rounding import floor_of
 from ..solvers.stopping import StoppingCriteria
 from .gate import can_skip_steps, fast_paths_allowed
 from .graph import Propagation, SILVAGraph
@@ -124,7 +125,7 @@ class LinearPropagation:
     def tolerance(self, tol: float | None) -> float:
         """The residual that the series must reach for the solver's first check to pass."""
         criteria = StoppingCriteria(tol, True, None, torch.finfo(self._constant.dtype).eps)
-        return 0.9 * max(criteria.tolerance, criteria.floor)
+        return 0.9 * max(criteria.tolerance, floor_of(criteria.eps))
 
     def problem(
         self, injection: Tensor, z0: Tensor | None, config: SolverConfig, closed: ClosedForm | None = None

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..solvers.problem import UNKNOWN_GAIN, Iteration, Map, Problem
+from ..solvers.problem import Iteration, Map, Problem
 from .layer import RELU, Activation, known_activation, layer_problem
 from .linear import LinearMap, operator_gain, operator_norm, probe
 
@@ -106,12 +106,10 @@ def monotone_problem(
     def adjoint(backward: Problem, fz: Tensor) -> Problem:
         return steps.backward(problem.adjoint(backward, fz) if problem.adjoint else backward, fz)
 
-    gain = UNKNOWN_GAIN if torch.compiler.is_exporting() else operator.margin + 4 * operator.typical
     return replace(
         problem,
         iteration=partial(steps.forward, offset, None if z0 is None else problem.start),
         adjoint=adjoint,
-        gain=gain,
         cost="cheap" if operator.weight.trusted else None,
     )
 

@@ -2,16 +2,45 @@
 
 from __future__ import annotations
 
+import difflib
+import functools
+import inspect
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
+from typing import ParamSpec, TypeVar
 
 from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def suggestion(word: object, known: Collection[object]) -> str:
+    """A sentence that names the nearest of the `known` words, if one is near."""
+    nearest = difflib.get_close_matches(str(word), [name for name in known if isinstance(name, str)], 1, 0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def suggests_keywords(function: Callable[P, R]) -> Callable[P, R]:
+    """Makes `function` refuse a misspelt keyword with the nearest name."""
+    known = frozenset(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **keywords: P.kwargs) -> R:
+        for name in keywords:
+            if name not in known:
+                owner = function.__qualname__.removesuffix(".__init__")
+                raise TypeError(f"{owner} has no option {name!r}.{suggestion(name, sorted(known))}")
+        return function(*args, **keywords)
+
+    return checked
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} must be one of {listed}; got {value!r}.{suggestion(value, choices)}")
 
 
 def check_counts(minimum: int = 1, /, **values: object) -> None:
@@ -25,7 +54,8 @@ def check_number(
     name: str, value: object, low: float = 0.0, high: float = math.inf, *, closed: str = "high"
 ) -> None:
     """`value` must be finite and in the interval; `closed` is low, high, both or neither."""
-    with_low, with_high = closed in ("low", "both"), closed in ("high", "both") and high < math.inf
+    with_low = closed in ("low", "both")
+    with_high = closed in ("high", "both") and high < math.inf
     number = float(value) if isinstance(value, Real) else math.nan
     if not (low < number < high or (with_low and number == low) or (with_high and number == high)):
         interval = f"{'[' if with_low else '('}{low:g}, {high:g}{']' if with_high else ')'}"

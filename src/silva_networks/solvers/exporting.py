@@ -1,124 +1,191 @@
 """The solve as loops inside a `torch.export` program, which cannot call back into Python.
 
-Plain steps come first, and Anderson mixing takes over where they stall. Both use only operations
-that ONNX has, so the mixing keeps its history orthonormal in place of solving for weights.
+The eager loop decides on the host, so it cannot be exported. These loops follow its policy with only the
+operations that ONNX has: plain steps for as long as the residual falls, and then Anderson mixing, which
+keeps its history orthonormal in place of solving for weights.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from .config import SolverConfig
-from .problem import Iteration, Problem
+from .._torch import pytree
+from .._torch.modes import assert_in_graph
+from .problem import Iteration
+from .products import Product
 from .result import SolverResult, register_as_pytree
-from .state import Layout
-from .stopping import PROGRESS, StoppingCriteria
+from .rounding import floor_of, usual_noise
+from .task import Task
 
-_PATIENCE = 60
-_HISTORY, _RESTART = 8, 24
+_PATIENCE = 100
+_PROGRESS = 0.99
+_HISTORY = 8
+_RESTART = 24
 _TINY = 1e-30
+_VANISHED = 1e-9  # A block's scale stops at this share of the state's first size.
+_SPLITTING_NOISE = 128  # A family's iteration rests this much further from the map's own solution.
 
-_Move = Callable[..., tuple[Tensor, ...]]  # From the step, x, its image and a memory, to x and the memory.
+_Move = Callable[
+    ..., tuple[Tensor, ...]
+]  # From the step's number, x, f(x) and a memory, to x and the memory.
 
 
 @register_as_pytree
 class ExportedResult(SolverResult):
     def __init__(self, z: Any) -> None:
-        self.z, self.states, self._backward = z, [], []
+        self.z = z
+        self.states = []
+        self._backward = []
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"An exported solve gives only its solution, z; it has no {name}.")
 
 
-def solve_in_graph(
-    problem: Problem, layout: Layout, config: SolverConfig, goal: StoppingCriteria
-) -> SolverResult:
-    if config.indexing or config.backward_mode == "reversible":
+class _Course(NamedTuple):
+    """What a loop carries from step to step. All but the counts have one row a sample."""
+
+    taken: Tensor
+    waited: Tensor  # Steps since any row made progress.
+    best: Tensor
+    excess: Tensor  # The best iterate's estimated error over the tolerance.
+    lowest: Tensor  # Its residual.
+    mark: Tensor  # The residual at the latest progress.
+    peak: Tensor  # The largest residual so far.
+    amplification: Tensor  # The largest ratio of a move to the change that it made in the residual.
+    z: Tensor
+    residual: Tensor
+    x: Tensor
+    fx: Tensor
+
+
+def solve_in_graph(task: Task) -> SolverResult:
+    config = task.config
+    if config.kept_steps or config.backward_mode == "reversible":
         raise NotImplementedError("A solve with indexing or reversible steps cannot be exported.")
-    driver = problem.iteration() if problem.iteration else Iteration(problem.map, problem.start, problem.args)
-    driver = driver.on_its_own(problem)
-    # A loop cannot take two views of one tensor.
-    args, step_args = pytree.tree_map_only(Tensor, torch.clone, (problem.args, driver.args))
-    function, step = (
-        _on_copy(layout.on_rows(problem.map, args)),
-        _on_copy(layout.on_rows(driver.step, step_args)),
-    )
-    leave = layout.on_rows(driver.to_state, step_args) if driver.to_state else torch.clone
-    first = layout.pack(problem.start)
-    scale = torch.maximum(_norm(first), _norm(function(first)))
-    tol, budget = goal.tolerance, goal.budget or 1 << 30
+    loops = _Loops(task)
+    course = loops.run(loops.plain, loops.begin())
+    if config.solver != "picard":
+        x = course.best
+        history = x.new_zeros(x.shape[0], _HISTORY, x.shape[1])
+        course = course._replace(
+            x=x, fx=loops.step(x), excess=torch.where(loops.has_converged(course), 0, course.excess)
+        )
+        course = loops.run(_mix, course, x, torch.zeros_like(x), history, history)
+    z = loops.to_state(course.best)
+    if config.on_failure == "raise" or (config.on_failure is None and config.max_iter is None):
+        converged = loops.has_converged(course)
+        assert_in_graph(converged.all(), "The equilibrium did not converge. Try diagnose on the model.")
+        z = torch.where(converged, z, torch.nan)  # ONNX drops the assertion.
+    return ExportedResult(task.layout.unpack(z))
 
-    def excess(x: Tensor, fx: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's residual over its tolerance, and the residual's peak, which keeps a state that only
-        grows from passing. A zero solution passes once it is far below the start."""
-        if problem.iteration:
-            x = leave(x)
-            fx = function(x)
-        size, gap = _norm(fx), _norm(fx - x)
-        peak, gap = torch.where(gap > peak, gap, peak), torch.maximum(gap, 0.5 * goal.eps * size)
-        size = torch.minimum(torch.maximum(size, goal.eps * scale), peak / goal.default_tol**0.5)
-        allowed = max(tol, goal.floor) * size if goal.relative else (goal.floor * size).clamp_min(tol)
-        return gap / (allowed + _TINY), peak
 
-    def run(
-        move: _Move, enough: float, taken: Tensor, peak: Tensor, x: Tensor, *memory: Tensor
-    ) -> tuple[Tensor, ...]:
-        def going(taken: Tensor, waited: Tensor, best: Tensor, least: Tensor, *_: Tensor) -> Tensor:
-            return (least > enough).any() & (taken < budget) & (waited < (goal.budget or _PATIENCE))
+class _Loops:
+    def __init__(self, task: Task) -> None:
+        problem = task.problem
+        driver = (
+            problem.iteration() if problem.iteration else Iteration(problem.map, problem.start, problem.args)
+        )
+        # A loop cannot take two views of one tensor.
+        args, step_args = pytree.tree_map_only(Tensor, torch.clone, (problem.args, driver.args))
+        self._layout = layout = task.layout
+        self._config = task.config
+        self._criteria = task.criteria
+        self._map = _on_copy(layout.on_rows(problem.map, args)) if problem.iteration else None
+        self.step = _on_copy(layout.on_rows(driver.step, step_args))
+        self.to_state = layout.on_rows(driver.to_state, step_args) if driver.to_state else torch.clone
+        self._start = layout.pack(driver.start)
+        self._least_scale = _VANISHED * torch.maximum(_norm(self._start), _norm(self.step(self._start)))
+
+    def begin(self) -> _Course:
+        x = self._start
+        fx = self.step(x)
+        z, fz = self._measure(x, fx)
+        count = torch.zeros((), dtype=torch.int64, device=x.device)
+        total = _norm(fz - z)
+        # No rate has been seen yet, so only a residual at rounding level passes.
+        excess = self._excess(fz, fz - z, torch.full_like(total, 1 / self._layout.eps))
+        return _Course(count, count, x, excess, total, total, total, torch.ones_like(total), z, fz - z, x, fx)
+
+    def plain(self, _: Tensor, x: Tensor, fx: Tensor) -> tuple[Tensor]:
+        return (x + self._config.alpha * (fx - x),)
+
+    def run(self, move: _Move, course: _Course, *memory: Tensor) -> _Course:
+        budget = self._criteria.budget
+        fields = len(course)
+
+        def going(taken: Tensor, waited: Tensor, best: Tensor, excess: Tensor, *_: Tensor) -> Tensor:
+            if budget is None:
+                return (excess > 1).any() & (waited < _PATIENCE)
+            return (excess > 1).any() & (taken < budget)
 
         def advance(*carried: Tensor) -> tuple[Tensor, ...]:
-            taken, waited, best, least, mark, peak, x, fx, *memory = carried
-            x, *memory = move(taken, x, fx, *memory)
-            fx = step(x)
-            level, peak = excess(x, fx, peak)
-            better = (level < least) | (goal.budget is not None and config.solver == "picard")
-            progressed = (level < PROGRESS * mark) & (least > enough)
-            return (
-                taken + 1,
-                (waited + 1) * (~progressed.any()).to(waited.dtype),
-                torch.where(better, x, best),
-                torch.where(better, level, least),
-                torch.where(progressed, level, mark),
-                peak,
-                x.contiguous(),
-                fx.contiguous(),
-                *memory,
-            )
+            before = _Course(*carried[:fields])
+            x, *remembered = move(before.taken, before.x, before.fx, *carried[fields:])
+            return tuple(value.contiguous() for value in (*self._observe(before, x), *remembered))
 
-        fx = step(x)
-        level, peak = excess(x, fx, peak)
-        carried = (taken, torch.zeros_like(taken), x, level, level, peak, x, fx, *memory)
+        carried = (*course._replace(waited=torch.zeros_like(course.waited)), *memory)
         fresh = tuple(value.clone(memory_format=torch.contiguous_format) for value in carried)
-        taken, _, best, least, _, peak, *_ = torch.while_loop(going, advance, fresh)
-        return taken, peak, best, least
+        return _Course(*torch.while_loop(going, advance, fresh)[:fields])
 
-    def at_noise(goal: StoppingCriteria) -> float:
-        return max(1.0, goal.noise / max(tol if goal.relative else 0.0, goal.floor))
+    def has_converged(self, course: _Course) -> Tensor:
+        """A residual that stopped falling at rounding level counts, unless the state ran far away."""
+        noise = usual_noise(self._layout.eps) * (1 if self._map is None else _SPLITTING_NOISE)
+        size = _norm(self.to_state(course.best))
+        stayed_near = (
+            size * self._layout.eps < 0.02 * course.peak + self._layout.eps * 4e9 * self._least_scale
+        )
+        at_noise = (course.lowest <= noise * size) & self._criteria.relative
+        return ((course.excess <= 1) | at_noise) & (stayed_near | (size == 0))
 
-    def plain(_: Tensor, x: Tensor, fx: Tensor) -> tuple[Tensor]:
-        return (x + config.alpha * (fx - x),)
+    def _measure(self, x: Tensor, fx: Tensor) -> tuple[Tensor, Tensor]:
+        if self._map is None:
+            return x.clone(), fx
+        z = self.to_state(x)
+        return z, self._map(z)
 
-    taken = torch.zeros((), dtype=torch.int64, device=layout.device)
-    taken, peak, x, least = run(plain, 1.0, taken, scale, layout.pack(driver.start))
-    if config.solver != "picard":
-        history = x.new_zeros(x.shape[0], _HISTORY, x.shape[1])
-        memory = x, torch.zeros_like(x), history, history
-        *_, x, least = run(_mix, at_noise(replace(goal, gain=1.0)), taken, peak, x, *memory)
-    z = leave(x)
-    if config.on_failure == "raise" or (config.on_failure is None and goal.budget is None):
-        converged = least <= at_noise(goal)
-        torch._assert_async(converged.all(), "The equilibrium did not converge. Try diagnose on the model.")
-        z = torch.where(converged, z, torch.nan)  # ONNX drops the assertion.
-    return ExportedResult(layout.unpack(z))
+    def _observe(self, before: _Course, x: Tensor) -> _Course:
+        fx = self.step(x)
+        z, fz = self._measure(x, fx)
+        residual = fz - z
+        total = _norm(residual)
+        change = _norm(residual - before.residual) + self._layout.eps * _norm(fz) + _TINY
+        secant = _norm(z - before.z) / change
+        amplification = torch.where(secant > before.amplification, secant, before.amplification)
+        excess = self._excess(fz, residual, amplification)
+        is_open = before.excess > 1
+        returns_last = self._criteria.budget is not None and self._config.solver == "picard"
+        better = (is_open & (total < before.lowest)) | (excess <= 1) | returns_last
+        progressed = is_open & (total < _PROGRESS * before.mark)
+        return _Course(
+            taken=before.taken + 1,
+            waited=(before.waited + 1) * (~progressed.any()).to(before.waited.dtype),
+            best=torch.where(better, x, before.best),
+            excess=torch.where(better, excess, before.excess),
+            lowest=torch.where(better, total, before.lowest),
+            mark=torch.where(progressed, total, before.mark),
+            peak=torch.where(total > before.peak, total, before.peak),
+            amplification=amplification,
+            z=z,
+            residual=residual,
+            x=x,
+            fx=fx,
+        )
+
+    def _excess(self, fz: Tensor, residual: Tensor, amplification: Tensor) -> Tensor:
+        tolerance = self._criteria.tolerance
+        if not self._criteria.relative:
+            return _norm(residual) / (tolerance + _TINY)
+        size, gap = (self._layout.norms_in_graph(value) for value in (fz, residual))
+        allowed = tolerance * torch.maximum(size, self._least_scale) / amplification
+        excess = gap / (torch.maximum(allowed, floor_of(self._layout.eps) * size) + _TINY)
+        return excess.amax(1, keepdim=True) + 0 * _norm(residual)  # ONNX's maximum may drop a NaN.
 
 
-def _on_copy(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def _on_copy(function: Product) -> Product:
     """A map may overwrite its input."""
     return lambda rows: function(rows.clone())
 
@@ -131,19 +198,22 @@ def _mix(
     step: Tensor,
     x: Tensor,
     fx: Tensor,
-    last_image: Tensor,
+    last_fx: Tensor,
     last_residual: Tensor,
     changes: Tensor,
     moves: Tensor,
 ) -> tuple[Tensor, ...]:
     """Anderson mixing with truncated Gram-Schmidt (Tang et al., 2024)."""
-    residual, keep = fx - x, (step % _RESTART != 0).to(x.dtype)
-    changes, moves = keep * changes[:, 1:], keep * moves[:, 1:]
-    change, move = (residual - last_residual)[:, None], (fx - last_image)[:, None]
-    overlap, before = change @ changes.mT, _norm(change[:, 0])
-    change, move = change - overlap @ changes, move - overlap @ moves
-    after = _norm(change[:, 0])
-    usable = (after > 1e-3 * before) & (_norm(last_residual) > 0)
-    factor = torch.where(usable, 1 / (after + _TINY), 0.0)[:, None]
-    changes, moves = torch.cat((changes, factor * change), 1), torch.cat((moves, factor * move), 1)
+    residual = fx - x
+    keep = (step % _RESTART != 0).to(x.dtype)
+    changes = keep * changes[:, 1:]
+    moves = keep * moves[:, 1:]
+    overlap = (residual - last_residual)[:, None] @ changes.mT
+    change = (residual - last_residual)[:, None] - overlap @ changes
+    move = (fx - last_fx)[:, None] - overlap @ moves
+    length = _norm(change[:, 0])
+    usable = (length > 1e-3 * _norm(residual - last_residual)) & (_norm(last_residual) > 0)
+    factor = torch.where(usable, 1 / (length + _TINY), 0.0)[:, None]
+    changes = torch.cat((changes, factor * change), 1)
+    moves = torch.cat((moves, factor * move), 1)
     return fx - (residual[:, None] @ changes.mT @ moves)[:, 0], fx.clone(), residual, changes, moves

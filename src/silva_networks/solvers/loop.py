@@ -1,8 +1,9 @@
-"""The one loop: tolerance, budget, status, best iterates and the dropping of finished samples."""
+"""The one loop: it checks, keeps each row's best iterate, drops finished rows and changes method."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,18 +11,25 @@ from torch import Tensor
 
 from .config import SolverConfig
 from .methods import Method, Picard
-from .result import NON_FINITE, SINGULAR, STALLED, SolveRecord
-from .stopping import Mask, Monitor, StoppingCriteria, residual_norms
-from .strategy import Strategy
+from .progress import Progress
+from .result import CONVERGED, DIVERGED, MAX_ITER, NON_FINITE, SINGULAR, STALLED, UNREPEATABLE, SolveRecord
+from .rounding import floor_of, is_undetermined, may_be_undetermined, usual_noise
+from .samples import samples_of
+from .state import Indices, Layout, Mask
+from .stopping import Monitor, StoppingCriteria
+from .strategy import Attempt, attempts, head_start, steps_to_check
 from .system import System
 
 
 @dataclass
 class Outcome:
+    """A solve's packed answer, with the states that were kept and the system and method that ended it."""
+
     z: Tensor
     record: SolveRecord
+    states: dict[int, Tensor]
+    system: System
     method: Method
-    states: list[Tensor]
 
 
 @np.errstate(all="ignore")
@@ -29,143 +37,299 @@ def iterate(
     system: System,
     solver: str,
     config: SolverConfig,
-    goal: StoppingCriteria,
-    image: Tensor | None = None,
+    criteria: StoppingCriteria,
     keep_at: tuple[int, ...] = (),
 ) -> Outcome:
-    """Solve `system`. `image` is its first step if known; states are kept at steps `keep_at`."""
-    x = system.start
-    strategy = Strategy(solver, config, system, max(goal.tol or goal.default_tol, goal.floor))
-    if x.numel() == 0:
-        counts = np.zeros(len(x), dtype=np.int64)
-        record = SolveRecord(strategy.name, 0, 0, [0.0], [0], counts, counts, np.zeros(len(x)))
-        return Outcome(x, record, strategy.method, [x for _ in keep_at])
-    stops = sorted({*keep_at, goal.budget or np.inf})
-    step = strategy.head_start(stops[0])
-    x = best = system.repeat(x, step)
-    # A check that does not use the next step may be the last, so that step waits until after it.
-    deferred = step > 0 and system.measures_apart
-    if deferred or (system.problem.start_is_solution and image is None):
-        system.expect_end(0 if deferred else 1)
-    fx = x if deferred else system.step(x) if image is None else image
-    norms = residual_norms(*system.measure(x, fx))
-    monitor = Monitor(norms, goal)
-    finished: Tensor | None = None  # The whole batch's answers, once some rows have left.
-    kept: dict[int, Tensor] = {}
-    verdict = "continue"
-    while True:
-        spent = step == goal.budget
-        # A budget on plain iteration means "this many layers", so the last iterate is the answer.
-        better = monitor.observe(norms, step, latest=spent and solver == Picard.name)
-        best = x if better.all() else torch.where(_column(better, x), x, best)
-        if step in keep_at:
-            kept[step] = system.state(x)
-        if not monitor.open.any():
-            break
-        if spent:
-            monitor.give_up(monitor.blown)
-            break
-        if deferred:
-            fx, deferred = system.step(x), False
-        verdict = strategy.review(monitor, step)
-        if verdict == "stop":
-            monitor.give_up(monitor.open)
-            _mark_singular(system, best, monitor)
-            break
-        if verdict == "restart":
-            monitor.restart()
-            x, fx = best, system.step(best)
-        elif (vanishing := monitor.vanishing()) is not None and not torch.is_grad_enabled():
-            x = x.masked_fill(_column(vanishing, x), 0)
-            fx = system.step(x)
-            strategy.forget(step)
-        if system.can_shrink and _worth_shrinking(monitor, x):
-            staying = np.flatnonzero(monitor.open[monitor.rows])
-            rows, answers = torch.as_tensor(staying, device=x.device), system.state(best)
-            if system.shrink(rows, x, fx):
-                finished = _merge(finished, answers, monitor)
-                x, fx, best = (value.index_select(0, rows) for value in (x, fx, best))
-                strategy.method.keep(rows)
-                monitor.rows = monitor.rows[staying]
-        steps = int(min(strategy.steps_to_check(monitor, step, x), next(s for s in stops if s > step) - step))
-        deferred = system.measures_apart and strategy.is_plain
-        if steps + system.problem.dear >= monitor.remaining:
-            system.expect_end(steps - deferred)
-        if deferred:
-            x = system.repeat(fx, steps - 1)
-        else:
-            x, fx, steps = strategy.method.advance(system, x, fx, steps)
-        step += steps
-        norms = residual_norms(*system.measure(x, fx))
+    """Solves `system`, and keeps its states at the steps `keep_at` that come before the last."""
+    solve = _Solve(system, criteria, keep_at, returns_last=solver == Picard.name)
+    solve.run(solver, config)
+    if solve.holds_for_the_whole_batch():
+        return solve.outcome()
+    if system.layout.rows == 1:
+        solve.codes[:] = UNREPEATABLE
+        return solve.outcome()
+    # The rows were not independent after all, so they are solved again as one system.
+    layout = system.layout
+    start = layout.unpack(solve.z)
+    coupled = solve.system.restarted(layout.coupled(start), start=start)
+    outcome = iterate(coupled, solver, config, criteria)
+    outcome.z = layout.pack(coupled.layout.unpack(outcome.z))
+    outcome.states = solve.kept
+    outcome.system = solve.system.restarted()
+    return outcome
 
-    z = _merge(finished, system.state(best), monitor)
-    retry, lost = None, monitor.codes == NON_FINITE
-    if lost.any():
-        z = z.masked_fill(_column(lost, z), torch.nan)
-    if not torch.is_grad_enabled():
-        if lost.any():  # A family's faster iteration must never cost the answer.
-            retry = _if_not_lost(system, z, _column(lost, z))
-        elif verdict == "stop":
-            retry = system.plain(z)
-        elif (best is not x or finished is not None) and config.backward_mode != "shine":
-            retry = _if_coupled(system, z, monitor)
-    if retry is not None:
-        outcome = iterate(retry, solver, config, goal)
-        z = system.layout.pack(retry.layout.unpack(outcome.z))
-        return replace(outcome, z=z, states=[kept.get(at, z) for at in keep_at])
-    record = monitor.record(strategy.name, step, system.evaluations)
-    return Outcome(z, record, strategy.method, [kept.get(at, z) for at in keep_at])
+
+class _Solve:
+    """The course of one solve over all its attempts. The arrays have an entry for each row.
+
+    Attributes:
+        z: Each row's answer: the iterate that converged, or else the best.
+        codes: Each row's status. Until a row converges, it holds how its first attempt ended.
+        is_final: Rows that no further attempt can help.
+    """
+
+    z: Tensor
+    method: Method
+
+    def __init__(
+        self, system: System, criteria: StoppingCriteria, keep_at: tuple[int, ...], returns_last: bool
+    ) -> None:
+        count = len(system.start)
+        self.system = system
+        self.criteria = criteria
+        self.returns_last = returns_last
+        self.samples = system.samples
+        self.step = 0
+        self.stops = sorted({*keep_at, math.inf if criteria.budget is None else criteria.budget})
+        self.keep_at = keep_at
+        self.kept: dict[int, Tensor] = {}
+        self.codes = np.full(count, MAX_ITER)
+        self.is_final = np.zeros(count, dtype=bool)
+        self.steps = np.zeros(count, dtype=np.int64)
+        self.residuals = np.full(count, np.nan)
+        self.lowest = np.full(count, np.inf)
+        self.amplification = np.ones(count)
+        self.longest_move = np.zeros(count)
+        self.history: list[float] = []
+        self.checked_at: list[int] = []
+
+    def run(self, solver: str, config: SolverConfig) -> None:
+        plan = attempts(solver, config, self.system, self.criteria.budget)
+        attempt = next(plan)
+        self.z = self.system.start
+        self.method = attempt.method
+        if self.z.numel() == 0:
+            self.codes[:] = self.residuals[:] = CONVERGED
+            return
+        _Run(self, attempt, self.system.start, np.arange(len(self.z))).finish()
+        lowest_before = np.inf
+        for attempt in plan:
+            # An unrolled solve cannot go back to its best iterate, whose graph is that of one method.
+            if self.is_final.all() or self.step == self.criteria.budget or self._cannot_restart():
+                break
+            if attempt.if_improved:
+                if not (~self.is_final & (self.lowest < 0.8 * lowest_before)).any():
+                    break
+                lowest_before = self.lowest.copy()
+            self._retry(attempt)
+        if (suspect := (self.codes == CONVERGED) & may_be_undetermined(self.longest_move, self.system)).any():
+            self.system = self.system.restarted()
+            self.codes[suspect & is_undetermined(self.system, self.z)] = SINGULAR
+        if self.step == self.criteria.budget:
+            unfinished = (self.codes == STALLED) | ((self.codes == DIVERGED) & (solver == "auto"))
+            self.codes[unfinished] = MAX_ITER
+        if self.codes.any():
+            self._name_failures()
+
+    def holds_for_the_whole_batch(self) -> bool:
+        """Rows that finished at different steps are a solution together only if they are independent,
+        and a map may compute something else when autograd records it. One evaluation tells, and it is
+        the one that the gradient needs."""
+        system = self.system
+        is_exact = system.iteration is None or not system.iteration.approximate
+        if system.problem.trusted or not is_exact or torch.is_grad_enabled() or self.z.numel() == 0:
+            return True
+        if system.last_point is self.z and (system.records is None or system.recorded_at(self.z)):
+            return True
+        fz = system.evaluate_whole(self.z)
+        if self.codes.any():
+            return True
+        size, residual = map(self.samples.norm, system.layout.block_norms(fz, fz - self.z))
+        accepted = np.maximum(self.residuals, self.criteria.tolerance) * (
+            size if self.criteria.relative else 1
+        )
+        return not (residual > 4 * accepted + usual_noise(system.layout.eps) * size).any()
+
+    def outcome(self) -> Outcome:
+        per_sample = map(self.samples.of_rows, (self.codes, self.steps, self.residuals))
+        course = (self.history or [0.0], self.checked_at or [0])
+        record = SolveRecord(self.method.name, self.step, self.system.evaluations, *course, *per_sample)
+        return Outcome(self.z, record, self.kept, self.system, self.method)
+
+    def _cannot_restart(self) -> bool:
+        return torch.is_grad_enabled() and self.system.iteration is not None
+
+    def _retry(self, attempt: Attempt) -> None:
+        self.system = self.system.restarted()
+        self.method = attempt.method
+        rows = np.flatnonzero(~self.is_final)
+        restarting = ~self.is_final & (attempt.from_start | np.isinf(self.lowest))
+        x = torch.where(_column(restarting, self.z), self.system.start, self.z)
+        self.amplification[restarting] = 1
+        _Run(self, attempt, self.system.restrict(rows, x), rows).finish()
+
+    def _name_failures(self) -> None:
+        """A residual that a step leaves unchanged is a null vector of I − J."""
+        if (stalled := self.codes == STALLED).any():
+            self.system = self.system.restarted()
+            with torch.no_grad():
+                once = self.system.evaluate(self.z)
+                twice = self.system.evaluate(once)
+                norms = self.system.layout.block_norms(once - self.z, twice - 2 * once + self.z)
+            residual, change = map(self.samples.norm, norms)
+            self.codes[stalled & (change <= 1e-3 * residual)] = SINGULAR
+        if (lost := self.codes == NON_FINITE).any():
+            self.z = self.z.masked_fill(_column(lost, self.z), torch.nan)
+
+
+class _Run:
+    """One attempt on the rows `rows` of a solve, from their iterate `x`."""
+
+    best: Tensor
+    progress: Progress
+
+    def __init__(self, solve: _Solve, attempt: Attempt, x: Tensor, rows: Indices) -> None:
+        self.solve = solve
+        self.system = solve.system
+        self.attempt = attempt
+        self.method = attempt.method
+        self.x = x
+        self.rows = rows
+        self.first_step = solve.step
+        self.monitor = Monitor(self.system, solve.criteria, solve.amplification[rows])
+
+    def finish(self) -> None:
+        solve = self.solve
+        self._begin()
+        while self.monitor.open.any() and solve.step != solve.criteria.budget:
+            self._drop_finished_rows()
+            steps = steps_to_check(self.system, self.monitor, self.x, solve.step - self.first_step)
+            steps = self.method.plan(self.system, self.monitor, self.x, steps)
+            self.x, taken = self.method.advance(self.system, self.monitor, self.x, self._until_stop(steps))
+            solve.step += taken
+            self._check(expect_last=taken >= 0.8 * self.monitor.remaining)
+            if self.monitor.open.any():
+                self._give_up(self.progress.stuck(self.method.damping))
+        if solve.step == solve.criteria.budget:
+            solve.codes[self.rows[self.monitor.open]] = MAX_ITER
+        self._hand_in()
+
+    def _begin(self) -> None:
+        solve = self.solve
+        system = self.system
+        steps = (
+            self._until_stop(head_start(system, self.method, solve.criteria))
+            if solve.criteria.budget != 0
+            else 0
+        )
+        if steps and system.iteration is not None and system.iteration.rate:
+            self.monitor.amplification[:] = 1 / (1 - min(system.iteration.rate, 0.99))
+        self.x = system.repeat(self.x, steps)
+        solve.step += steps
+        self.best = (
+            solve.z
+            if len(self.rows) == len(solve.z)
+            else solve.z[torch.as_tensor(self.rows, device=self.x.device)]
+        )
+        self._check(expect_last=steps > 3 or system.problem.start_is_solution or solve.criteria.budget == 0)
+        if self.monitor.open.any():
+            self.progress = Progress(system, self.monitor, self.attempt.patience, self.attempt.persistent)
+            self.progress.blown = self.monitor.open & ~np.isfinite(self.monitor.now.total)
+            if self.progress.blown.any():
+                self._give_up(self.progress.blown)
+                # No method can leave a start at which the map itself is not finite.
+                solve.is_final[self.rows[self.progress.blown]] = system.iteration is None
+
+    def _until_stop(self, steps: int) -> int:
+        step = self.solve.step
+        return int(min(steps, next(stop for stop in self.solve.stops if stop > step) - step))
+
+    def _check(self, expect_last: bool) -> None:
+        solve = self.solve
+        monitor = self.monitor
+        is_spent = solve.step == solve.criteria.budget
+        z, fz = self.system.measure(self.x, expect_last or is_spent)
+        monitor.observe(z, fz, solve.step, self.method.damping)
+        total = monitor.now.total
+        # A budget of plain steps means "this many layers", so then the last iterate is the answer.
+        lower = np.isfinite(total) if is_spent and solve.returns_last else total < solve.lowest[self.rows]
+        # A row that has converged takes the later iterate too, so that the batch needs no further check.
+        better = np.where(
+            monitor.open, lower | monitor.converged, monitor.converged & solve.is_final[self.rows]
+        )
+        self.best = z if better.all() else torch.where(_column(better, z), z, self.best)
+        improved = self.rows[better]
+        solve.lowest[improved] = total[better]
+        solve.residuals[improved] = monitor.reported[better]
+        solve.steps[self.rows[monitor.open]] = solve.step
+        solve.history.append(float(monitor.reported.max()))
+        solve.checked_at.append(solve.step)
+        finished = monitor.open & monitor.converged
+        if finished.any():
+            solve.codes[self.rows[finished]] = CONVERGED
+            solve.is_final[self.rows[finished]] = True
+            monitor.open = monitor.open & ~finished
+        if solve.step in solve.keep_at and not is_spent and monitor.open.any():
+            solve.kept[solve.step] = self._merged(z)
+
+    def _give_up(self, stuck: Mask) -> None:
+        if not stuck.any():
+            return
+        solve = self.solve
+        now = self.monitor.now
+        lowest = solve.lowest[self.rows]
+        last_finite = (
+            now.total if self.monitor.before is None else np.fmax(now.total, self.monitor.before.total)
+        )
+        grew = np.isfinite(lowest) & (last_finite > 1e3 * lowest)
+        cause = np.where(self.progress.blown, np.where(grew, DIVERGED, NON_FINITE), STALLED)
+        first = stuck & (solve.codes[self.rows] == MAX_ITER)
+        recovered = stuck & (solve.codes[self.rows] == NON_FINITE) & ~self.progress.blown
+        solve.codes[self.rows[first | recovered]] = cause[first | recovered]
+        self.monitor.open = self.monitor.open & ~stuck
+
+    def _drop_finished_rows(self) -> None:
+        """Cutting the batch copies it, so wait until that saves a good deal of work."""
+        if not self.system.can_cut:
+            return
+        staying = np.flatnonzero(self.monitor.open)
+        leaving = len(self.x) - len(staying)
+        steps = self.monitor.remaining
+        worthwhile = steps >= 16 or (steps >= 3 and steps * leaving * self.x.shape[1] >= 1e5)
+        if 4 * leaving < len(self.x) or not worthwhile or (x := self.system.cut(staying, self.x)) is None:
+            return
+        self._hand_in()
+        self.x = x
+        self.best = self.best[torch.as_tensor(staying, device=x.device)]
+        self.rows = self.rows[staying]
+        for part in (self.method, self.monitor, self.progress):
+            part.keep(staying)
+
+    def _hand_in(self) -> None:
+        self.solve.z = self._merged(self.best)
+        self.solve.amplification[self.rows] = self.monitor.amplification
+        self.solve.longest_move[self.rows] = np.fmax(
+            self.solve.longest_move[self.rows], self.monitor.longest_move
+        )
+
+    def _merged(self, values: Tensor) -> Tensor:
+        """The whole batch, with `values` in this run's rows."""
+        if len(values) == len(self.solve.z):
+            return values
+        return self.solve.z.index_copy(0, torch.as_tensor(self.rows, device=values.device), values)
 
 
 @np.errstate(all="ignore")
-def judge(
-    z: Tensor, image: Tensor, goal: StoppingCriteria, solver: str, steps: int, evaluations: int
+def record_of_steps(
+    layout: Layout,
+    z: Tensor,
+    fz: Tensor,
+    criteria: StoppingCriteria,
+    solver: str,
+    steps: int,
+    evaluations: int,
 ) -> SolveRecord:
-    """The record of a fixed number of steps, which ended at `z`."""
-    norms = residual_norms(z, image) if z.numel() else np.zeros((2, 1))
-    monitor = Monitor(norms, goal)
-    monitor.observe(norms, steps, latest=True)
-    return monitor.record(solver, steps, evaluations)
+    """The record of a fixed number of steps that were taken elsewhere. It rests on the residual alone."""
+    samples = samples_of(layout.sample_index)
+    size = residual = np.zeros(len(z))
+    if z.numel():
+        size, residual = map(samples.norm, layout.block_norms(fz, fz - z))
+    reported = residual / (size + 1e-300) if criteria.relative else residual
+    met = (reported <= criteria.tolerance) | (criteria.relative & (reported <= floor_of(layout.eps)))
+    codes = np.where(met, CONVERGED, np.where(np.isfinite(residual), MAX_ITER, NON_FINITE))
+    per_sample = map(samples.of_rows, (codes, np.full(len(z), steps), reported))
+    return SolveRecord(solver, steps, evaluations, [float(reported.max(initial=0))], [steps], *per_sample)
 
 
 def _column(mask: Mask, like: Tensor) -> Tensor:
     return torch.as_tensor(mask[:, None], device=like.device)
-
-
-def _merge(finished: Tensor | None, answers: Tensor, monitor: Monitor) -> Tensor:
-    if finished is None:
-        return answers
-    return finished.index_copy(0, torch.as_tensor(monitor.rows, device=answers.device), answers)
-
-
-def _worth_shrinking(monitor: Monitor, x: Tensor) -> bool:
-    """Cutting the batch copies it, so wait until that saves a good deal of work."""
-    leaving = len(x) - int(np.count_nonzero(monitor.open))
-    if 4 * leaving < len(x):
-        return False
-    steps = monitor.remaining
-    return steps >= 16 or (steps >= 3 and steps * leaving * x.shape[1] >= 1e5)
-
-
-def _if_not_lost(system: System, z: Tensor, lost: Tensor) -> System | None:
-    """The plain problem with the lost rows back at their start, if the map is finite for any of them."""
-    retry = system.plain(torch.where(lost, system.layout.pack(system.problem.start), z))
-    return retry if retry and (retry.step(retry.start).isfinite().all(1, True) & lost).any() else None
-
-
-def _if_coupled(system: System, z: Tensor, monitor: Monitor) -> System | None:
-    """Rows that finished at different steps are a solution together only if they are independent.
-    If they turn out not to be, the problem as one system."""
-    if not system.may_couple or monitor.codes.any():
-        return None
-    gap, size = residual_norms(z, system.whole_image(z))
-    accepted = monitor.residuals * size if monitor.goal.relative else monitor.residuals
-    return system.coupled(z) if (gap > 2 * accepted + monitor.goal.noise * size).any() else None
-
-
-def _mark_singular(system: System, x: Tensor, monitor: Monitor) -> None:
-    """A residual that a step leaves unchanged is a null vector of I − J."""
-    once = system.step(x)
-    change, size = residual_norms(system.step(once) - once, once - x)
-    singular = monitor.rows[change <= 1e-3 * size]
-    monitor.codes[singular[monitor.codes[singular] == STALLED]] = SINGULAR

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from .config import SolverConfig
-from .problem import Problem
 from .result import STATUSES, SolveRecord, SolverResult
-from .stopping import StoppingCriteria
+
+if TYPE_CHECKING:
+    from .task import Task
 
 _ACTIVE: ContextVar[tuple[SolveRecorder, ...]] = ContextVar("recorders", default=())
 _HISTOGRAM_BITS = 6
@@ -58,7 +59,9 @@ class SolveTotals:
 
     def add(self, record: SolveRecord) -> None:
         # This runs in every training step, with cold caches, so it calls as little as it can.
-        codes, residuals, steps = record._codes, record._residuals, record.iterations
+        codes = record._codes
+        residuals = record._residuals
+        steps = record.iterations
         self.solves += 1
         if len(codes) and codes.item(codes.argmax()):
             self.failed += 1
@@ -139,6 +142,12 @@ class SolveRecorder:
     Attributes:
         forward: The `SolveTotals` of the forward solves.
         backward: Those of the backward solves.
+
+    Example:
+        >>> with SolveRecorder() as health:
+        ...     _ = solve_equilibrium(torch.cos, torch.zeros(4, 3), batch_dims=1)
+        >>> health.forward.statuses
+        {'converged': 4}
     """
 
     def __init__(self) -> None:
@@ -149,10 +158,8 @@ class SolveRecorder:
         """The options that a solve which is about to start will use."""
         return config
 
-    def _note_forward(
-        self, problem: Problem, config: SolverConfig, result: SolverResult, goal: StoppingCriteria
-    ) -> None:
-        """A forward solve has ended, perhaps in failure. `problem.map` is the frozen map."""
+    def _note_forward(self, task: Task, result: SolverResult) -> None:
+        """A forward solve has ended, perhaps in failure."""
         self.forward.add(result)
 
     def _note_backward(self, record: SolveRecord) -> None:

@@ -10,22 +10,29 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-STATUSES = ("converged", "max_iter", "stalled", "diverged", "non-finite", "singular")
-CONVERGED, MAX_ITER, STALLED, DIVERGED, NON_FINITE, SINGULAR = range(len(STATUSES))
+from .._torch import pytree
 
+STATUSES = ("converged", "max_iter", "stalled", "diverged", "non-finite", "singular", "unrepeatable")
+CONVERGED, MAX_ITER, STALLED, DIVERGED, NON_FINITE, SINGULAR, UNREPEATABLE = range(len(STATUSES))
+
+# What the solver saw, and then what may help.
 _REMEDIES = {
     MAX_ITER: "the budget ran out; raise it, or set it to None to solve to tolerance",
-    STALLED: "the residual stopped falling; the map may have no fixed point, so shrink or "
-    "normalise its weights or add Jacobian regularisation, or else loosen tol or use float64",
+    STALLED: "the residual stopped falling; check that the map has a fixed point, "
+    "or loosen tol or use float64",
     DIVERGED: "the iterates grew without bound; use solver='auto', or shrink or normalise the map's weights",
     NON_FINITE: "the map returned NaN or infinity; check the inputs and weights, and start "
     "inside the map's domain",
-    SINGULAR: "the map's Jacobian has an eigenvalue at or very near 1, so no isolated solution "
-    "was found; scale the state's own term down, or use float64",
+    SINGULAR: "the residual stays the same as the state moves, so in this precision the Jacobian cannot be "
+    "told from one with an eigenvalue of 1; scale the state's own term down, "
+    "rescale the problem, or use float64",
+    UNREPEATABLE: "two calls of the map at one state gave different values; pass in whatever it keeps or "
+    "draws between calls, such as a cache, a counter or NumPy's random numbers",
 }
-
+_PRESET_ADVICE = (
+    "To train a module that may not converge, use SolverConfig.for_training(). diagnose() tells more."
+)
 
 Result = TypeVar("Result", bound=type)
 
@@ -76,6 +83,7 @@ class SolveRecord:
 
     @property
     def converged(self) -> bool:
+        """Whether every sample did."""
         return not self._codes.any()
 
     @property
@@ -85,7 +93,8 @@ class SolveRecord:
 
     @property
     def status(self) -> tuple[str, ...]:
-        """Each sample's outcome: converged, max_iter, stalled, diverged, non-finite or singular."""
+        """Each sample's outcome: converged, max_iter, stalled, diverged, non-finite, singular or
+        unrepeatable."""
         return tuple(STATUSES[code] for code in self._codes)
 
     @property
@@ -95,16 +104,34 @@ class SolveRecord:
 
     @property
     def sample_residuals(self) -> Tensor:
+        """Each sample's residual, at the state that was returned."""
         return torch.from_numpy(self._residuals)
 
 
 @register_as_pytree
 @dataclass(eq=False)
 class SolverResult(SolveRecord):
-    """A solve's record with its solution `z`, and the `states` that `indexing` asked for."""
+    """A solve's solution and its record. Samples are listed in flattened batch order.
+
+    Attributes:
+        z: The solution, shaped like the start.
+        aux: With `has_aux`, the function's second output at the solution.
+        states: The states that `SolverConfig.n_states` or `indexing` asked for.
+        solver: The method that ended the solve.
+        iterations: Steps taken for the slowest sample.
+        evaluations: Calls of the map.
+        residuals: The worst sample's residual at each convergence check.
+        checked_at: The step of each of those checks.
+
+    Example:
+        >>> result = solve_equilibrium(torch.cos, torch.zeros(2, 3), batch_dims=1)
+        >>> result.status
+        ('converged', 'converged')
+    """
 
     z: Any = field(default=None, repr=False)
     states: list[Any] = field(default_factory=list, repr=False)
+    aux: Any = field(default=None, repr=False)
     # Shared with the autograd graph, which would never be freed if it held the result itself.
     _backward: list[SolveRecord] = field(default_factory=list, repr=False)
 
@@ -115,7 +142,18 @@ class SolverResult(SolveRecord):
 
 
 class ConvergenceError(RuntimeError):
-    """A forward or backward solve failed. `result` holds its record and best iterate."""
+    """A forward or backward solve failed.
+
+    Attributes:
+        result: The solve's record, with each sample's status and best iterate.
+
+    Example:
+        >>> try:
+        ...     solve_equilibrium(lambda z: z + 1, torch.zeros(()))
+        ... except ConvergenceError as error:
+        ...     print(error.result.status)
+        ('singular',)
+    """
 
     def __init__(self, message: str, result: SolverResult) -> None:
         super().__init__(message)
@@ -126,7 +164,14 @@ class ConvergenceError(RuntimeError):
 
 
 class ConvergenceWarning(RuntimeWarning):
-    """A solve ended short of its tolerance and the program goes on with its best iterate."""
+    """A solve ended short of its tolerance and the program goes on with its best iterate.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        ...     solve_equilibrium(torch.cos, torch.zeros(()), SolverConfig(max_iter=2)).status
+        ('max_iter',)
+    """
 
 
 def report_failure(result: SolverResult, direction: str, on_failure: str | None) -> None:
@@ -136,7 +181,9 @@ def report_failure(result: SolverResult, direction: str, on_failure: str | None)
     if on_failure is None and codes == [MAX_ITER]:
         # No figures in the text, so that Python shows it once and not at every training step.
         budget = "max_iter" if direction == "forward" else "backward_max_iter"
-        message = f"The {direction} solve did not converge within {budget}: {_REMEDIES[MAX_ITER]}."
+        message = (
+            f"The {direction} solve did not converge within {budget}: {_REMEDIES[MAX_ITER]}. {_PRESET_ADVICE}"
+        )
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return
     lines = [
@@ -148,6 +195,8 @@ def report_failure(result: SolverResult, direction: str, on_failure: str | None)
         listed = ", ".join(map(str, samples[:8])) + (", ..." if len(samples) > 8 else "")
         count = f"{len(samples)} of {len(result._codes)} samples"
         lines.append(f"  {STATUSES[code]}, {count} [{listed}]: {_REMEDIES[code]}.")
+    if set(codes) & {MAX_ITER, STALLED, DIVERGED, SINGULAR}:
+        lines.append(_PRESET_ADVICE)
     if on_failure != "warn":
         raise ConvergenceError("\n".join(lines), result)
     warnings.warn("\n".join(lines), ConvergenceWarning, stacklevel=2)

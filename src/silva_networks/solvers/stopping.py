@@ -1,174 +1,242 @@
-"""Per-sample bookkeeping: who has converged, who is making progress, how far there is to go."""
+"""When a sample has converged: its error is estimated to be within the tolerance, or is rounding.
+
+The error is (I − J)⁻¹ times the residual f(z) − z. Between two checks, the state's move over the
+residual's change measures that amplification along the way taken. For plain steps that contract by ρ
+it is 1 / (1 − ρ).
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from .result import CONVERGED, DIVERGED, MAX_ITER, NON_FINITE, STALLED, SolveRecord
-
-Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
+from .rounding import Rounding, floor_of
+from .state import Floats, Indices, Mask
+from .system import System
 
 _TINY = 1e-300
-PROGRESS = 0.8  # A residual must fall by this factor to count as progress.
-_BLOW_UP = 1e12
-_STEPS_AT_FLOOR = 10
+# No relative test passes on the way to zero, so a block's scale stops at this share of its first size.
+_VANISHED = 1e-14
+# A block that starts at zero is fed only by others. Its scale stops at this share of the largest.
+_OUT_OF_REACH = 1e-9
 
 
 @dataclass(frozen=True)
 class StoppingCriteria:
-    """When a solve is over. `eps` is the precision at which the map computes."""
+    """When a solve is over.
+
+    Attributes:
+        tol: The error to reach, or None for the dtype's default.
+        relative: Whether `tol` is relative to the size of each block of the state.
+        budget: The most steps to take.
+        eps: The precision of the dtype that the map returns.
+    """
 
     tol: float | None
     relative: bool
     budget: int | None
     eps: float
-    gain: float = 1.0
-
-    @property
-    def default_tol(self) -> float:
-        return 1e-10 if self.eps < 1e-10 else 1e-5
 
     @property
     def tolerance(self) -> float:
-        return self.default_tol if self.tol is None else self.tol
+        if self.tol is not None:
+            return self.tol
+        return 1e-10 if self.eps < 1e-10 else 1e-5
 
     @property
-    def floor(self) -> float:
-        """A relative residual that meets any tolerance."""
-        return self.eps * (2.0 if self.eps < 1e-6 else 0.25)
-
-    @property
-    def noise(self) -> float:
-        """A relative residual that meets any tolerance once it has stopped falling."""
-        if self.eps > 1e-6:
-            return 2.0 * self.eps
-        return self.eps * min(max(64.0, 8.0 * self.gain), 8192.0)
+    def margin(self) -> float:
+        """By default a user's map is solved this much further than the observed rate calls for, because
+        a slow mode shows only once the faster ones have fallen below it."""
+        return self.tolerance**-0.2 if self.tol is None and self.relative else 1.0
 
 
-def residual_norms(z: Tensor, fz: Tensor) -> Floats:
-    """Each row's ‖fz − z‖ and ‖fz‖, on the host: the loop's read from the device."""
-    if fz.requires_grad:
-        z, fz = z.detach(), fz.detach()
-    norm, difference = torch.linalg.vector_norm, fz - z
-    norms = torch.stack((norm(difference, dim=1), norm(fz, dim=1))).cpu().numpy().astype(np.float64)
-    if not 1e-12 < norms[1].min() <= norms.max() < 1e18:
-        # The squares may have left the dtype's range.
-        scale = torch.maximum(fz.abs().amax(1), z.abs().amax(1))[:, None]
-        scale = scale.clamp_min(torch.finfo(fz.dtype).tiny)
-        scaled = torch.stack((norm(difference / scale, dim=1), norm(fz / scale, dim=1), scale[:, 0]))
-        norms = scaled.cpu().numpy().astype(np.float64)
-        norms = norms[:2] * norms[2]
-    return norms
+@dataclass
+class Check:
+    """What one convergence check saw. Norms are shaped (rows, blocks), and totals (rows,)."""
+
+    step: int
+    z: Tensor
+    vector: Tensor  # f(z) − z.
+    residual: Floats
+    size: Floats
+    total: Floats
+    move: Any = None  # Of the state since the previous check.
+    change: Any = None  # Of the residual since then. It is measured only when it is needed.
 
 
 class Monitor:
-    """Follows every sample of a solve. Rows that have left the batch keep their last values.
+    """Checks the rows that are in the batch.
 
     Attributes:
-        rows: The samples that are still in the batch.
-        open: Samples that have neither converged nor failed for good.
-        blown: Open samples whose current iterate is useless.
-        remaining: Steps that the slowest sample needs at its present rate.
+        now: The latest check, and `before` the one before it.
+        converged: Rows that met the criteria at the latest check.
+        longest_move: Each row's longest move between two checks, in multiples of its residual before.
+        allowed: The residual that each block must reach.
+        amplification: Each row's largest ratio of error to residual so far.
+        reported: Each row's residual, in the criteria's terms.
+        remaining: Steps that the slowest open row needs at its present rate.
     """
 
-    def __init__(self, norms: Floats, goal: StoppingCriteria) -> None:
-        count = norms.shape[1]
-        self.goal = goal
-        self._tol = goal.tolerance
-        self._relative_tol = max(self._tol, goal.floor) if goal.relative else goal.default_tol
-        self.rows = np.arange(count)
-        self.open: Mask = np.isfinite(norms[0])
-        self.blown = self._tried_zero = np.zeros(count, dtype=bool)
-        self.codes = np.where(self.open, MAX_ITER, NON_FINITE)
-        self.steps = np.zeros(count, dtype=np.int64)
-        self.residuals = np.full(count, np.nan)
-        self.history: list[float] = []
-        self.checked_at: list[int] = []
-        self.remaining = math.inf
-        self.progress_at = 0
-        self._norms = norms
-        self._first_size = norms[1].copy()
-        self._peak = self._mark = self._level = norms[0].copy()
-        self._best = np.full(count, np.inf)
-        self._best_relative = self._best.copy()
-        self._best_at = self.steps.copy()
-        self._cause = np.full(count, STALLED)
+    now: Check
+    allowed: Floats
+    converged: Mask
+    reported: Floats
 
-    def observe(self, norms: Floats, step: int, latest: bool = False) -> Mask:
-        """Take in a check. Returns the rows whose iterate is their best so far (or `latest`)."""
-        if norms.shape == self._norms.shape:
-            self._norms = norms
-        else:
-            self._norms[:, self.rows] = norms
-        gap, size = self._norms
-        level = np.maximum(gap, 0.5 * self.goal.eps * size)
-        # z = z + 1 has a tiny relative residual once z is huge. So a state that grew far beyond
-        # its start is measured against the residual's peak, which a real solve leaves behind.
-        self._peak = np.fmax(self._peak, gap)
-        cap = np.maximum(4 * self._first_size, self._peak / math.sqrt(self._relative_tol))
-        gap = np.where(size > cap, level, gap)
-        relative = gap / (np.minimum(size, cap) + _TINY)
-        if self.goal.relative:
-            residual, excess = relative, relative / self._relative_tol
-        else:
-            residual, excess = gap, np.minimum(gap / (self._tol + _TINY), relative / self.goal.floor)
+    def __init__(self, system: System, criteria: StoppingCriteria, amplification: Floats) -> None:
+        self._system = system
+        self._criteria = criteria
+        self._floor = floor_of(system.layout.block_eps)
+        self._is_opaque = not system.problem.trusted
+        self._least_scale: Any = None
+        self.longest_move = np.zeros(len(amplification))
+        self.rounding = Rounding(system)
+        self.amplification = amplification
+        self.before: Check | None = None
+        self.open: Mask = np.ones(len(amplification), dtype=bool)
+        self.remaining = math.inf
+
+    def observe(self, z: Tensor, fz: Tensor, step: int, damping: float | None) -> None:
+        """Takes in a check. `damping` is that of the steps since the last one, if they were plain."""
+        samples = self._system.samples
+        self._measure(z, fz, step)
+        now = self.now
+        scale = np.maximum(now.size, self._least_scale)
+        fall = self._update_amplification(scale)
+        is_last = step == self._criteria.budget
+        margin = self._criteria.margin if self._is_opaque and not is_last else 1.0
+        target = self._target(scale)
+        floor = self._floor * now.size
+        self.allowed = np.maximum(target / np.maximum(self.amplification, margin)[:, None], floor)
+        excess = samples.max(now.residual / self.allowed)
         met = excess <= 1
-        better = met | (self.open & (np.isfinite(level) if latest else level < self._best))
-        np.copyto(self._best, level, where=better)
-        np.copyto(self._best_relative, relative, where=better)
-        np.copyto(self.residuals, residual, where=better)
-        self._best_at[better] = self.steps[self.open] = step
-        if self.goal.noise > self._relative_tol or not self.goal.relative:
-            resting = step - self._best_at >= _STEPS_AT_FLOOR
-            met |= resting & (self._best_relative <= self.goal.noise)
-        self.codes[met] = CONVERGED
-        self.open &= ~met
-        self.history.append(float(self.residuals.max() if latest else residual.max()))
-        self.checked_at.append(step)
-        if len(self.checked_at) > 1 and self.open.any():
-            self._follow(level, excess, step)
-        elif step and (worst := relative.max()) < 1:  # After a head start, from a residual of about 1.
-            self.remaining = float(step * np.log(excess.max()) / -np.log(worst))
-        return better[self.rows]
+        if self._looks_closer() and (met & self.open).any():
+            met &= ~self._hides_slow_mode(fz, target, floor)
+        if fall is not None and (stagnant := self.open & ~met & (fall < math.log(2))).any():
+            met |= self.rounding.explains(self, stagnant, damping)
+        if self._criteria.relative:
+            self.reported = now.total / (samples.norm(now.size) + _TINY)
+        else:
+            self.reported = now.total
+            met &= now.total <= self._criteria.tolerance
+        self.converged = met
+        self._predict(excess, fall)
 
-    def _follow(self, level: Floats, excess: Floats, step: int) -> None:
-        self.blown = self.open & ~(level < _BLOW_UP * self._best)
-        if self.blown.any():
-            grew = self._peak > 1e3 * self._best
-            self._cause[self.blown & (self._cause == STALLED)] = NON_FINITE
-            self._cause[self.blown & (grew | np.isinf(level))] = DIVERGED
-        progressed = self.open & (level < PROGRESS * self._mark)
-        if progressed.any():
-            self._mark = np.where(progressed, level, self._mark)
-            self.progress_at = step
-        slowest = (np.log(self._level / level) / np.log(excess))[self.open].min()
-        self.remaining = (step - self.checked_at[-2]) / slowest if slowest > 0 else math.inf
-        self._level = level
+    def change(self) -> Floats:
+        """How much each block's residual has changed since the previous check."""
+        assert self.before is not None
+        if self.now.change is None:
+            self.now.change = self._system.layout.block_norms(self.now.vector - self.before.vector)[0]
+        return self.now.change
 
-    def vanishing(self) -> Mask | None:
-        """Rows that have shrunk to rounding level, each once. No relative test passes on the way
-        to a zero solution, so the loop restarts them from zero itself."""
-        found = self.open & (self._norms[1] < self.goal.floor * self._first_size) & ~self._tried_zero
-        if not found.any():
+    def focus(self) -> Tensor | None:
+        """Weights for a method's least squares, if it needs any. They leave out finished blocks, whose
+        rounding would hide a smaller block, and keep squares within the dtype's range."""
+        samples = self._system.samples
+        residual = self.now.residual
+        unfinished = residual > self.allowed
+        if residual.shape[1] > 1 or samples.has_groups:
+            above_noise = unfinished & (residual > self.rounding.level(self.now))
+            unfinished = np.where(samples.any(above_noise)[:, None], above_noise, unfinished)
+        total = samples.norm(residual * unfinished)
+        if not (self.open & ((total < 0.5 * self.now.total) | (total < 1e-12) | (total > 1e12))).any():
             return None
-        self._tried_zero = self._tried_zero | found
-        return found[self.rows]
+        weights = unfinished / np.maximum(total, torch.finfo(self._system.layout.dtype).tiny)[:, None]
+        return self._system.layout.expand_blocks(np.nan_to_num(weights))
 
-    def restart(self) -> None:
-        """The loop goes back to the best iterates."""
-        self._peak = self._level = self._best.copy()
-        self.remaining = math.inf
+    def keep(self, rows: Indices) -> None:
+        """Cuts what is remembered down to these rows."""
+        now = self.now
+        index = torch.as_tensor(rows, device=now.z.device)
+        norms = (now.residual[rows], now.size[rows], now.total[rows])
+        self.now = Check(now.step, now.z[index], now.vector[index], *norms)
+        self.before = None
+        self.rounding = Rounding(self._system)
+        for name in ("_least_scale", "longest_move", "amplification", "allowed", "open"):
+            setattr(self, name, getattr(self, name)[rows])
 
-    def record(self, solver: str, steps: int, evaluations: int) -> SolveRecord:
-        course = (self.history, self.checked_at, self.codes, self.steps, self.residuals)
-        return SolveRecord(solver, steps, evaluations, *course)
+    def _measure(self, z: Tensor, fz: Tensor, step: int) -> None:
+        if fz.requires_grad:
+            z = z.detach()
+            fz = fz.detach()
+        samples = self._system.samples
+        vector = fz - z
+        move = None
+        if self._least_scale is None:
+            size, residual = self._system.layout.block_norms(fz, vector)
+            reach = _OUT_OF_REACH * samples.max(size)[:, None]
+            first_size = np.where((size > 0) & (step == 0), _VANISHED * size, reach)
+            self._least_scale = np.maximum(np.maximum(first_size, _VANISHED * residual), _TINY**0.5)
+        else:
+            self.before = self.now
+            size, residual, move = self._system.layout.block_norms(fz, vector, z - self.now.z)
+        self.now = Check(step, z, vector, residual, size, samples.norm(residual), move)
 
-    def give_up(self, on: Mask) -> None:
-        self.codes[on] = self._cause[on]
+    def _target(self, scale: Floats) -> Floats:
+        """The error that each block may have."""
+        tolerance = self._criteria.tolerance + _TINY**0.25
+        if self._criteria.relative:
+            return tolerance * scale
+        return tolerance * (self.now.residual + _TINY**0.5) / (self.now.total[:, None] + _TINY**0.5)
+
+    def _update_amplification(self, scale: Floats) -> Floats | None:
+        """Returns the logarithm of the factor by which each row's residual fell since the last check."""
+        if self.before is None:
+            return None
+        norm = self._system.samples.norm
+        level = norm(self.now.residual / scale)
+        previous = norm(self.before.residual / scale)
+        moved = norm(self.now.move / scale)
+        change = previous - level
+        if (self.open & (change < level)).any():  # The norms alone may understate the change.
+            change = norm(self.change() / scale)
+        secant = moved / (change + self._system.layout.eps)
+        # While the residual rises, the map is not yet the one that holds near the solution.
+        self.amplification = np.where(
+            level <= 1.01 * previous, np.fmax(self.amplification, secant), self.amplification
+        )
+        self.longest_move = np.fmax(self.longest_move, self.open * norm(self.now.move) / self.before.total)
+        return np.log(previous / level)
+
+    def _looks_closer(self) -> bool:
+        """Whether a row that passes must also pass on the rate of its last step alone."""
+        if self.before is None:
+            return self.now.step == 0 and not self._system.problem.start_is_solution
+        return self._is_opaque and not self._system.is_indirect
+
+    def _hides_slow_mode(self, fz: Tensor, target: Floats, floor: Floats) -> Mask:
+        """Over many steps, the fall of fast modes can hide a residual that has stopped falling."""
+        now = self.now
+        system = self._system
+        if not (now.residual > floor).any():
+            return np.zeros(len(floor), dtype=bool)
+        with torch.no_grad():
+            if self.before is not None and len(system.recent) == 2:
+                other, output = system.recent[0]
+            else:
+                other = fz
+                output = next((fx for x, fx in system.recent if x is fz and not system.is_indirect), None)
+                output = system.evaluate(other) if output is None else output
+            move, change = system.layout.block_norms(other - now.z, output - other - now.vector)
+        error = now.residual * move / np.maximum(change - 0.5 * floor, _TINY)
+        return system.samples.any((error > 4 * target) & (now.residual > floor))
+
+    def _predict(self, excess: Floats, fall: Floats | None) -> None:
+        waiting = self.open & ~self.converged
+        if not waiting.any():
+            return
+        if self.before is not None:
+            # A block at the front of a spreading signal keeps its relative residual, so the total counts too.
+            rate = np.fmax(fall, np.log(self.before.total / self.now.total)) / (
+                self.now.step - self.before.step
+            )
+        elif self.now.step:  # After a head start, from a relative residual of about 1.
+            rate = -np.log(self.now.total / self._system.samples.norm(self.now.size)) / self.now.step
+        else:
+            return
+        slowest = (rate / np.log(np.maximum(excess, 2)))[waiting].min()
+        self.remaining = 1 / slowest if slowest > 0 else math.inf

@@ -2,155 +2,188 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from .._torch.kernels import rerouted
+from .._torch import pytree
 from .problem import Iteration, Map, Problem
 from .products import Evaluation
-from .state import Layout
+from .samples import samples_of
+from .state import Indices, Layout
 
 # Below this many elements, an operation's call overhead outweighs its arithmetic.
 _SMALL_STATE = 1 << 15
 
 
 class System:
+    """Evaluates a problem's map, or the faster iteration that stands in for it, on packed rows.
+
+    Attributes:
+        evaluations: Calls so far.
+        recent: The latest two iterates that were stepped from, each with its step.
+        is_indirect: The steps are not the map's, so a convergence check costs an evaluation of its own.
+        records: Set this to have autograd record the check that is expected to be the last, since the
+            gradient needs an evaluation at the solution. It says whether the state is tracked too.
+        recorded: That evaluation.
+        last_point: The state of the latest call, if that was of the map on the whole batch.
+    """
+
     def __init__(
-        self, problem: Problem, layout: Layout, iteration: Iteration | None, can_shrink: bool
+        self, problem: Problem, layout: Layout, iteration: Iteration | None = None, can_cut: bool = True
     ) -> None:
-        self.problem, self.layout = problem, layout
-        self.evaluations = self._record_at = 0
-        self.records_end, self.tracks_end = False, True
-        self._recorded: Evaluation | None = None
-        self._iteration = iteration
-        self.measures_apart = iteration is not None and not (iteration.approximate or iteration.refines)
-        self._refines = iteration is not None and iteration.refines
-        self._left: tuple[Tensor, Tensor] | None = None
-        driver = iteration or Iteration(problem.map, problem.start, problem.args)
-        self.rate, self.is_tentative = driver.rate, driver.tentative
-        self.start = layout.pack(driver.start)
-        self._function = rerouted(problem.map, self.start) if problem.reroutes else problem.map
-        self._step = iteration.step if iteration else self._function
-        self._step_args, self._map_args = driver.args, problem.args
+        self.problem = problem
+        self.layout = layout
+        self.iteration = iteration
+        self.samples = samples_of(layout.sample_index)
+        self.is_indirect = iteration is not None and not iteration.approximate
         self.is_linear = problem.linear is not None and iteration is None
-        self.can_shrink = can_shrink and layout.batch_dims == 1 and bool(problem.args)
+        self.can_cut = can_cut and bool(problem.args) and _has_removable_rows(layout)
+        driver = iteration or Iteration(problem.map, problem.start, problem.args)
+        self.start = layout.pack(driver.start)
+        self.evaluations = 0
+        self.recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=2)
+        self.records: bool | None = None
+        self.recorded: Evaluation | None = None
+        self.last_point: Tensor | None = None
+        self._step = driver.step
+        self._step_args = driver.args
+        self._map_args = problem.args
+        self._held: tuple[Tensor, Tensor] | None = None  # The active rows, and the whole batch's state.
 
     def is_small(self, x: Tensor) -> bool:
         """Whether a step costs less than a convergence check."""
-        return x.numel() < _SMALL_STATE and self.problem.cheap is not False
-
-    def expect_end(self, steps: int) -> None:
-        """The gradient needs an evaluation at the solution, and the check after `steps` can serve."""
-        if self.records_end:
-            self._record_at = self.evaluations + steps + self.measures_apart
+        return x.numel() < _SMALL_STATE and self.problem.cost in (None, "cheap")
 
     def step(self, x: Tensor) -> Tensor:
-        if self._refines:
-            self._image, unpack = self._map(x), self.layout.unpack
-            return self.layout.pack(self._step(unpack(x), unpack(self._image), *self._step_args))
-        return self._call(self._step, x, self._step_args) if self._iteration else self._map(x)
-
-    def _map(self, z: Tensor) -> Tensor:
-        if self.evaluations + 1 != self._record_at or len(z) != self.layout.samples:
-            return self._call(self._function, z, self._map_args)
-        self._recorded = None
-        with torch.enable_grad():
-            point = z.detach().requires_grad_(self.tracks_end)
-            self._recorded = Evaluation.of(lambda z: self._call(self.problem.map, z, self._map_args), point)
-        return self._recorded.image.detach()
-
-    def recorded_at(self, z: Tensor) -> Evaluation | None:
-        return self._recorded if self._recorded and self._recorded.point.is_set_to(z) else None
+        for known, fx in self.recent:
+            if known is x:
+                return fx
+        fx = self.evaluate(x) if self.iteration is None else self._call(self._step, x, self._step_args)
+        self.recent.append((x, fx))
+        return fx
 
     def repeat(self, x: Tensor, times: int) -> Tensor:
-        """`times` steps, without packing the states in between."""
-        if times == 0 or self._refines:
-            for _ in range(times):
-                x = self.step(x)
+        """`times` steps. Only the first and the last are packed and remembered."""
+        while times and (self._held or times < 3 or any(known is x for known, _ in self.recent)):
+            x = self.step(x)
+            times -= 1
+        if times == 0:
             return x
-        state, step, args = self.layout.unpack(x), self._step, self._step_args
-        for _ in range(times):
+        state = self.layout.unpack(x)
+        step = self._step
+        args = self._step_args
+        for _ in range(times - 1):
             state = step(state, *args)
-        self.evaluations += times
-        return self.layout.pack(state)
+        self.evaluations += times - 1
+        return self.step(self.layout.pack(state))
+
+    def evaluate(self, z: Tensor) -> Tensor:
+        """The map by which convergence is judged."""
+        if self.iteration is not None and self.iteration.approximate:
+            return self._call(self._step, z, self._step_args)
+        fz = self._call(self.problem.map, z, self._map_args)
+        self.last_point = z if len(z) == self.layout.rows else None
+        return fz
 
     def linear(self, x: Tensor) -> Tensor:
         assert self.problem.linear is not None
         return self._call(self.problem.linear, x, self._map_args)
 
-    def state(self, x: Tensor) -> Tensor:
-        """The problem's state that the iterate `x` stands for."""
-        if self._iteration is None or self._iteration.to_state is None:
-            return x
-        if self._left is None or self._left[0] is not x:
-            self._left = (
-                x,
-                self.layout.pack(self._iteration.to_state(self.layout.unpack(x), *self._step_args)),
-            )
-        return self._left[1]
+    def measure(self, x: Tensor, expect_last: bool) -> tuple[Tensor, Tensor]:
+        """The state that the iterate `x` stands for, and the map's value there."""
+        z = x
+        if self.iteration is not None and self.iteration.to_state is not None:
+            z = self.layout.pack(self.iteration.to_state(self.layout.unpack(x), *self._step_args))
+        if self.is_indirect:
+            return z, self._record(z) if expect_last and self._can_record(z) else self.evaluate(z)
+        is_known = any(known is x for known, _ in self.recent)
+        if expect_last and self.iteration is None and not is_known and self._can_record(x):
+            self.recent.append((x, self._record(x)))
+        return z, self.step(x)
 
-    def measure(self, x: Tensor, fx: Tensor) -> tuple[Tensor, Tensor]:
-        """The state and its image under the problem's own map."""
-        if not self.measures_apart:
-            return x, self._image if self._refines else fx
-        z = self.state(x)
-        return z, self._map(z)
-
-    def plain(self, z: Tensor) -> System | None:
-        """The problem from `z` on without its other iteration, if it has one."""
-        if self._iteration is None:
-            return None
-        system = System(replace(self.problem, start=self.layout.unpack(z)), self.layout, None, False)
-        system.evaluations = self.evaluations
-        return system
-
-    def whole_image(self, z: Tensor) -> Tensor:
+    def evaluate_whole(self, z: Tensor) -> Tensor:
         """The map on the whole batch, once the solve is over."""
         self._map_args = self.problem.args
-        if self.records_end:
-            self._record_at = self.evaluations + 1
-        return self._map(z)
+        self._held = None
+        if self.records is not None:
+            return self._record(z)
+        return self._call(self.problem.map, z, self._map_args)
 
-    def coupled(self, z: Tensor) -> System:
-        """The problem from `z` on, as one system."""
-        start = self.layout.unpack(z)
-        system = System(replace(self.problem, start=start), Layout(start, 0), None, False)
+    def recorded_at(self, z: Tensor) -> Evaluation | None:
+        return self.recorded if self.recorded and self.recorded.point.is_set_to(z) else None
+
+    def restarted(self, layout: Layout | None = None, **changes: Any) -> System:
+        """The whole batch again, on the map's own steps."""
+        problem = replace(self.problem, iteration=None, **changes)
+        system = System(problem, layout or self.layout, None, self.can_cut)
         system.evaluations = self.evaluations
+        system.records = self.records
         return system
 
-    @property
-    def may_couple(self) -> bool:
-        """Whether only the caller's word says that the rows are independent."""
-        exact = self._iteration is None or not self._iteration.approximate
-        return exact and not self.problem.trusted and self.layout.samples > 1
-
-    def shrink(self, rows: Tensor, x: Tensor, fx: Tensor) -> bool:
-        """Keep only `rows` of the batch, unless the map turns out to need the others."""
-        step_args = _select(self._step_args, rows, len(x))
-        if not self.problem.trusted and (self._refines or not self._reproduces(x[rows], fx[rows], step_args)):
-            self.can_shrink = False
-            return False
-        self._map_args = _select(self._map_args, rows, len(x)) if self._iteration else step_args
+    def cut(self, rows: Indices, x: Tensor) -> Tensor | None:
+        """Keeps only `rows` of the batch, and returns those of the iterate `x`. If the map turns out to
+        need the other rows, nothing changes and the result is None."""
+        index = torch.as_tensor(rows, device=x.device)
+        step_args = _select(self._step_args, index, len(x))
+        kept = x[index]
+        if not self.problem.trusted and not self._reproduces(kept, self.step(x)[index], step_args):
+            self.can_cut = False
+            return None
+        self._map_args = _select(self._map_args, index, len(x)) if self.iteration else step_args
         self._step_args = step_args
-        return True
+        steps = [(kept, fx[index]) for known, fx in self.recent if known is x]
+        self.recent = deque(steps, maxlen=2)
+        return kept
+
+    def restrict(self, rows: Indices, x: Tensor) -> Tensor:
+        """As `cut`, but if the map needs the other rows, they are held as they are in `x`."""
+        if len(rows) == len(x):
+            return x
+        if self.can_cut and (kept := self.cut(rows, x)) is not None:
+            return kept
+        index = torch.as_tensor(rows, device=x.device)
+        self._held = index, x
+        self.can_cut = False
+        self.samples = self.samples.select(rows)
+        return x[index]
 
     def _reproduces(self, x: Tensor, fx: Tensor, args: tuple[Any, ...]) -> bool:
         # A map may capture a whole-batch tensor or couple samples; then it fails or differs here.
         try:
-            image = self._call(self._step, x, args)
+            output = self._call(self._step, x, args)
         except (RuntimeError, ValueError, IndexError, AssertionError):
             return False
-        if image.shape != fx.shape:
+        if output.shape != fx.shape:
             return False
-        return not ((image - fx).norm(dim=1) > 32 * self.layout.eps * fx.norm(dim=1)).any()
+        size, difference = self.layout.block_norms(fx, output - fx)
+        return not (difference > 32 * self.layout.eps * size).any()
+
+    def _can_record(self, z: Tensor) -> bool:
+        return self.records is not None and len(z) == self.layout.rows
+
+    def _record(self, z: Tensor) -> Tensor:
+        self.recorded = None  # Frees an earlier guess's activations first.
+        with torch.enable_grad():
+            point = z.detach().requires_grad_(bool(self.records))
+            self.recorded = Evaluation(point, self._call(self.problem.map, point, self._map_args))
+        self.last_point = z
+        return self.recorded.output.detach()
 
     def _call(self, function: Map, x: Tensor, args: tuple[Any, ...]) -> Tensor:
         self.evaluations += 1
-        return self.layout.pack(function(self.layout.unpack(x), *args))
+        self.last_point = None
+        if self._held is None:
+            return self.layout.pack(function(self.layout.unpack(x), *args))
+        index, whole = self._held
+        return self.layout.pack(function(self.layout.unpack(whole.index_copy(0, index, x)), *args))[index]
+
+
+def _has_removable_rows(layout: Layout) -> bool:
+    return layout.batch_dims == 1 and layout.sample_index is None and layout.infinite is None
 
 
 def _select(args: tuple[Any, ...], rows: Tensor, count: int) -> tuple[Any, ...]:

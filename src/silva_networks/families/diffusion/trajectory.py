@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..._torch.modes import eagerly
-from ..._torch.side_effects import RandomState
+from ..._torch.random_state import RandomState
 from ...operators.stepping import couples_rows
 
 # `steps(first, inputs)` takes one step for each input, from step number `first` on.

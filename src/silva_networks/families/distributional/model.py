@@ -9,13 +9,13 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from ..._torch.modes import uncompiled
+from ..._torch.modes import outside_inference, uncompiled
 from ..._torch.sharding import check_local
 from ...operators.gate import can_bypass, fast_paths_allowed
 from ...operators.stepping import any_of, freeze, raise_if_lost, refuse_export
 from ...solvers.checks import check_choice, check_counts, check_number, check_shape
 from ...solvers.problem import Problem
-from ...solvers.products import Product, outside_inference, with_pullback
+from ...solvers.products import Product, with_pullback
 from ...solvers.result import register_as_pytree
 from ..outputs import Lazy
 from .fast import WithPullback, is_faster_written_out, written_out

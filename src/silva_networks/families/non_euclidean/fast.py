@@ -18,7 +18,7 @@ from ...operators.gate import can_bypass, runs_as_written
 from ...operators.layer import RELU, Activation, known_activation, layer_problem
 from ...operators.linear import Dense, FunctionMap, LinearMap, add_identity_, at_least_float32
 from ...solvers.checks import check_shape
-from ...solvers.problem import UNKNOWN_GAIN, Iteration, Map, Problem
+from ...solvers.problem import Iteration, Map, Problem
 from .layers import SILVANonEuclideanDenseOperator, majorant, off_diagonal, weighted_measure
 
 
@@ -93,10 +93,7 @@ class Contraction:
             iteration = Iteration(_averaged(backward.map, self.steps), backward.start, backward.args)
             return replace(backward, iteration=lambda: iteration)
 
-        gain = UNKNOWN_GAIN if torch.compiler.is_exporting() else 2 * largest(1 / self.steps)
-        return replace(
-            problem, iteration=forward, adjoint=adjoint, gain=gain, cost="cheap" if problem.trusted else None
-        )
+        return replace(problem, iteration=forward, adjoint=adjoint, cost="cheap" if problem.trusted else None)
 
 
 class DenseContraction(Contraction):

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch.modes import largest
-from ..._torch.side_effects import RandomState
+from ..._torch.modes import largest, outside_inference
+from ..._torch.random_state import RandomState
 from ...solvers.checks import check_shape
-from ...solvers.products import outside_inference, with_pullback
+from ...solvers.products import with_pullback
 
 Operator = Callable[[Tensor], Tensor]
 

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from ...families.diffusion.model import SILVADiffusionEquilibrium
 from ...families.transformer.model import silva_distillation_loss
+from ...gradients.losses import jacobian_regularization
 from ...solvers.config import SolverConfig
-from ...solvers.losses import jacobian_regularization
 from ..catalog import Request, TaskError
 from ..reports.pictures import Images
 from ..run.constructor import build_family

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...gradients.losses import jacobian_regularization
 from ...solvers.config import SolverConfig
-from ...solvers.losses import jacobian_regularization
 from ..catalog import Request
 from ..run.constructor import build_family
 from ..run.experiment import Objective, Recipe

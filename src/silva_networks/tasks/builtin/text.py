@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 from ..._torch.memory import peak_bytes
 from ...families.sequence.layers import CausalBlock
+from ...gradients.losses import jacobian_regularization
 from ...solvers.config import SolverConfig
-from ...solvers.losses import jacobian_regularization
 from ..catalog import Request, TaskError
 from ..reports.pictures import Excerpt
 from ..run.baselines import fit_instead

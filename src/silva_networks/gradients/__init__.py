@@ -1,0 +1,1 @@
+"""How a solution is differentiated: implicitly, approximately, or through reversible steps."""

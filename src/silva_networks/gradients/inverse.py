@@ -1,0 +1,249 @@
+"""M = (I − J)⁻¹ at a solution, exact or approximate: all that the implicit modes differ in."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._torch.modes import full_precision, is_batched
+from ..solvers.loop import Outcome, iterate
+from ..solvers.methods import Broyden
+from ..solvers.problem import Problem
+from ..solvers.products import Product
+from ..solvers.recorder import active_recorders
+from ..solvers.result import CONVERGED, SINGULAR, STALLED, SolverResult, report_failure
+from ..solvers.rounding import usual_noise
+from ..solvers.state import Layout
+from ..solvers.stopping import StoppingCriteria
+from ..solvers.system import System
+from ..solvers.task import Task
+from .jacobian import Jacobian
+from .null_space import NullSpace
+
+_NEUMANN_BLOW_UP = 1e4
+_SHINE_TRUSTED_GROWTH = 1.8  # From Ramzi et al. (2022).
+
+
+class Inverse(ABC):
+    """Solves `v = rhs + Jᵀv`, or the same with J, on packed states. It lives as long as the graph does.
+
+    Attributes:
+        order: The order to which derivatives are offered.
+        has_higher_order: Whether autograd has recorded a backward pass through it.
+        backward_passes: How many have reached it.
+    """
+
+    is_exact = False
+
+    def __init__(self, task: Task, outcome: Outcome, result: SolverResult) -> None:
+        config = task.config
+        tol = config.tol if config.backward_tol is None else config.backward_tol
+        is_relative = config.backward_stop_mode == "relative"
+        self.order = config.derivative_order if self.is_exact else 1
+        self.has_higher_order = False
+        self.backward_passes = 0
+        self._config = config
+        self._layout = task.layout
+        self._criteria = StoppingCriteria(tol, is_relative, config.backward_max_iter, task.layout.eps)
+        self._hints: dict[str, Any] = {"cost": task.problem.cost, "trusted": task.problem.trusted}
+        self._eps = max(task.layout.eps, torch.finfo(task.autocast).eps if task.autocast else 0)
+
+    def apply(self, jacobian: Jacobian, rhs: Tensor, transposed: bool) -> Tensor:
+        return self.apply_to_each(jacobian, rhs[None], transposed)[0]
+
+    def apply_to_each(self, jacobian: Jacobian, stack: Tensor, transposed: bool) -> Tensor:
+        """For several right-hand sides along the first axis."""
+        if stack.numel() == 0:
+            return stack
+        product = jacobian.product(transposed)
+        with full_precision(stack.device):
+            if len(stack) == 1:
+                return self._solve(jacobian, product, stack[0], transposed)[None]
+            if not jacobian.batchable:
+                return torch.stack([self._solve(jacobian, product, rhs, transposed) for rhs in stack])
+            products = torch.vmap(product)
+
+            def stacked(rows: Tensor) -> Tensor:
+                return products(rows.reshape(stack.shape)).reshape(rows.shape)
+
+            return self._solve(jacobian, stacked, stack.flatten(0, 1), transposed).view(stack.shape)
+
+    def is_singular(self, jacobian: Jacobian) -> bool:
+        """Whether the solution is one of many, so that it depends on the start."""
+        return False
+
+    def note_solution(self, v: Tensor) -> None:
+        """The last repetition of the correction has solved for `v`."""
+        self.backward_passes += 1
+
+    def is_leftover(self, grad: Tensor) -> bool:
+        """Whether `grad` is no more than the residual of the solve that was last noted."""
+        return False
+
+    @abstractmethod
+    def _solve(self, jacobian: Jacobian, product: Product, rhs: Tensor, transposed: bool) -> Tensor: ...
+
+    def _problem(self, product: Product, rhs: Tensor) -> Problem:
+        return Problem(lambda v: product(v) + rhs, rhs, linear=product, **self._hints)
+
+    def _scales(self, product: Product, rhs: Tensor) -> Tensor:
+        """Powers of two that bring the rows to unit size, where a tiny loss neither underflows nor slows
+        to denormal arithmetic. A row that arrives non-finite gets a scale that makes it leave non-finite,
+        as from any layer: loss scalers rely on that."""
+        tiny = torch.finfo(rhs.dtype).tiny
+        own = torch.maximum(rhs.amax(1, True), -rhs.amin(1, True)).clamp_min_(tiny).log2_().floor_().exp2_()
+        if not self._criteria.relative:
+            return own / own
+        if len(rhs) == 1 or (self._hints["trusted"] and self._layout.sample_index is None):
+            return own
+        # A user's module may couple the rows, as BatchNorm does, so by default they share one scale.
+        shared = torch.where(own.isfinite(), own.nan_to_num(0.0, 0.0).max(), own)
+        faint = 1e-2 if self._eps > 1e-6 else 1e-8
+        if self._layout.sample_index is not None or not ((own > tiny) & (own < faint * shared)).any():
+            return shared
+        # Faint rows would underflow, so see whether scaling them apart is harmless.
+        apart, together = (product((rhs / scale).nan_to_num_(0.0)) for scale in (own, shared))
+        gap = (apart * (own / shared) - together).abs().amax(1)
+        is_coupled = (gap > usual_noise(self._eps) * together.abs().amax(1) + faint**3).any()
+        return shared if is_coupled else own
+
+
+class ExactInverse(Inverse):
+    """Solves to tolerance with the same loop as the forward pass, and keeps the record of doing so."""
+
+    is_exact = True
+
+    def __init__(self, task: Task, outcome: Outcome, result: SolverResult) -> None:
+        super().__init__(task, outcome, result)
+        self._adjoint = None if task.transforms else task.problem.adjoint
+        self._recorders = active_recorders()
+        self._records = result._backward
+        self._start = None if task.problem.trusted else outcome.system.start
+        self._null_part: Tensor | float = 0.0
+        self._leftover: float | None = None
+
+    def is_singular(self, jacobian: Jacobian) -> bool:
+        with torch.no_grad():
+            return self._null_space(jacobian, jacobian.product(transposed=True)).exists()
+
+    def note_solution(self, v: Tensor) -> None:
+        super().note_solution(v)
+        self._leftover = np.inf
+        record = self._records[-1] if self._records else None
+        if (
+            record
+            and record.converged
+            and self._criteria.relative
+            and not (self._hints["trusted"] or is_batched(v))
+        ):
+            self._leftover = (
+                (4 * record.residual + usual_noise(self._eps))
+                * float(v.detach().abs().max())
+                * v.shape[1] ** 0.5
+            )
+
+    def is_leftover(self, grad: Tensor) -> bool:
+        limit = self._leftover
+        self._leftover = None
+        if limit is None or limit == np.inf or grad.numel() == 0:
+            return limit is not None
+        return not (grad.detach() - self._null_part).abs().max() > limit
+
+    def _solve(self, jacobian: Jacobian, product: Product, rhs: Tensor, transposed: bool) -> Tensor:
+        scale = self._scales(product, rhs)
+        unit = (rhs / scale).nan_to_num_(0.0)
+        if transposed and self._adjoint is not None:
+            outcome = self._iterate(self._restated(product, unit, jacobian.output), self._layout)
+        else:
+            outcome = self._iterate(self._problem(product, unit), self._layout.with_rows(len(rhs)))
+        self._null_part = 0.0
+        if transposed and self._start is not None and not outcome.record.converged:
+            self._leave_out_null_part(self._null_space(jacobian, product), outcome, unit, scale)
+        self._records[:] = [outcome.record]
+        for recorder in self._recorders:
+            recorder._note_backward(outcome.record)
+        if not outcome.record.converged:
+            z = self._layout.unpack(outcome.z) if len(rhs) == self._layout.rows else outcome.z
+            report_failure(SolverResult(**vars(outcome.record), z=z), "backward", self._config.on_failure)
+        return outcome.z * scale
+
+    def _leave_out_null_part(
+        self, null_space: NullSpace, outcome: Outcome, rhs: Tensor, scale: Tensor
+    ) -> None:
+        """Mends a failed solve, if the gradient exists although the solution is not isolated."""
+        codes = outcome.record._codes
+        if not np.isin(codes, (CONVERGED, STALLED, SINGULAR)).all():
+            return
+        assert self._start is not None
+        if parts := null_space.split(rhs, scale, self._start):
+            outcome.z, null_part, residual = parts
+            self._null_part = null_part * scale
+            outcome.record._residuals[codes != CONVERGED] = residual
+            codes[:] = CONVERGED
+
+    def _null_space(self, jacobian: Jacobian, product: Product) -> NullSpace:
+        return NullSpace(jacobian, product, self._layout, self._config, self._criteria)
+
+    def _restated(self, product: Product, rhs: Tensor, output: Tensor) -> Problem:
+        """The family's own statement of the backward problem, on states."""
+        assert self._adjoint is not None
+        pack = self._layout.pack
+        unpack = self._layout.unpack
+        plain = Problem(
+            lambda v: unpack(product(pack(v)) + rhs),
+            unpack(rhs),
+            batch_dims=self._layout.batch_dims,
+            linear=lambda v: unpack(product(pack(v))),
+            **self._hints,
+        )
+        return self._adjoint(plain, unpack(output.detach()))
+
+    def _iterate(self, problem: Problem, layout: Layout) -> Outcome:
+        solver = self._config.backward_solver
+        # GMRES is at its best on the exact product, which another iteration does not offer.
+        iteration = problem.iteration() if problem.iteration and solver != "gmres" else None
+        return iterate(System(problem, layout, iteration), solver, self._config, self._criteria)
+
+
+class NeumannInverse(Inverse):
+    """τ Σ ((1 − τ)I + τJ)ⁱ over `neumann_terms` terms."""
+
+    def _solve(self, jacobian: Jacobian, product: Product, rhs: Tensor, transposed: bool) -> Tensor:
+        tau = self._config.phantom_tau
+        total = term = rhs
+        for _ in range(self._config.neumann_terms - 1):
+            term = torch.lerp(term, product(term), tau)
+            total = total + term
+        if (term.abs().amax(1) > _NEUMANN_BLOW_UP * rhs.abs().amax(1)).any():
+            raise RuntimeError(
+                "The Neumann series diverges. Lower phantom_tau, or use backward_mode='implicit'."
+            )
+        return tau * total
+
+
+class ShineInverse(Inverse):
+    """The estimate that Broyden's method built in the forward pass."""
+
+    def __init__(self, task: Task, outcome: Outcome, result: SolverResult) -> None:
+        super().__init__(task, outcome, result)
+        assert isinstance(outcome.method, Broyden)
+        self._broyden = outcome.method
+
+    def _solve(self, jacobian: Jacobian, product: Product, rhs: Tensor, transposed: bool) -> Tensor:
+        scale = self._scales(product, rhs)
+        rhs = (rhs / scale).nan_to_num_(0.0)
+        guess = self._broyden.inverse(rhs, transposed)
+        size = rhs.norm(dim=1, keepdim=True)
+        suspect = ~(guess.norm(dim=1, keepdim=True) <= _SHINE_TRUSTED_GROWTH * size)
+        if suspect.any():  # A large estimate stands only if it fits the equation.
+            fits = (rhs + product(guess) - guess).norm(dim=1, keepdim=True) < size
+            guess = torch.where(suspect & ~fits, rhs, guess)
+        if steps := self._config.shine_refine_steps:
+            system = System(replace(self._problem(product, rhs), start=guess), self._layout.packed())
+            guess = iterate(system, "broyden", self._config, replace(self._criteria, budget=steps)).z
+        return guess * scale

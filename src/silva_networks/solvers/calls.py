@@ -1,0 +1,65 @@
+"""Turns a user's call, with its keywords and auxiliary output, into a `Problem`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .checks import check_counts
+from .config import SolverConfig
+from .problem import Map, Problem
+from .state import State
+
+
+class _Forwarding:
+    """Calls `target` with the last argument as its keywords, and returns one of its outputs."""
+
+    def __init__(self, target: Map, output: int | None) -> None:
+        self.target = target
+        self._output = output
+
+    def __call__(self, state: State, *args: Any) -> Any:
+        result = self.target(state, *args[:-1], **args[-1])
+        if self._output is None:
+            return result
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            got = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
+            raise TypeError(f"With has_aux=True the function must return a pair (value, aux); got {got}.")
+        return result[self._output]
+
+
+def user_problem(
+    f: Map,
+    z0: State,
+    config: SolverConfig,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    batch_dims: int | None = None,
+    sample_index: Tensor | None = None,
+    has_aux: bool = False,
+) -> Problem:
+    """The problem whose map is `f`'s value. The keywords travel in `args`, so that their rows are cut too."""
+    if not callable(f):
+        raise TypeError(f"The first argument must be a module or function; got {type(f).__name__}.")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple; got {type(args).__name__}. Write args=(x,).")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a dict; got {type(kwargs).__name__}. Write kwargs={{'mask': mask}}.")
+    if batch_dims is not None:
+        check_counts(0, batch_dims=batch_dims)
+    if sample_index is not None:
+        batch_dims = 0
+    elif batch_dims is None:
+        batch_dims = config.anderson_batch_dims or 0
+    if not kwargs and not has_aux:
+        return Problem(f, z0, tuple(args), batch_dims, sample_index=sample_index)
+    return Problem(
+        _Forwarding(f, 0 if has_aux else None),
+        z0,
+        (*args, dict(kwargs or {})),
+        batch_dims,
+        sample_index=sample_index,
+        aux=_Forwarding(f, 1) if has_aux else None,
+    )

@@ -1,0 +1,300 @@
+"""A problem made ready to solve: its state packed, its map held still, and its assumptions checked."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch.modes import autocast_dtype, is_transformed, unwrapped
+from .._torch.saving import unhooked
+from .._torch.side_effects import Freezer
+from .._torch.transforms import Transforms
+from .config import SolverConfig
+from .loop import Outcome, iterate
+from .problem import Iteration, Map, Problem
+from .products import Product
+from .recorder import active_recorders
+from .result import NON_FINITE, UNREPEATABLE, SolveRecord, SolverResult, report_failure
+from .rounding import usual_noise
+from .state import Layout, State
+from .stopping import StoppingCriteria
+from .system import System
+
+
+class Task:
+    """One call of `solve`.
+
+    Attributes:
+        problem: After `inspect`, its map is the same function at every call.
+        autocast: The dtype of the autocast under which the map runs, if any.
+        freezer: Holds a user's map still. A trusted map has none.
+        transforms: The `torch.func` transforms around the solve, if any.
+        uses_autograd: Whether the map's first value had a gradient.
+        given_start: The start as the caller gave it, with its graph.
+    """
+
+    def __init__(self, problem: Problem, config: SolverConfig) -> None:
+        # `config` can lower `batch_dims`, but not raise it.
+        limit = config.anderson_batch_dims
+        if limit == 0 or torch.compiler.is_exporting():
+            problem = replace(problem, sample_index=None)
+        if limit is not None and limit < problem.batch_dims:
+            problem = replace(problem, batch_dims=limit)
+        self.problem = problem
+        self.config = config
+        self.given_start = problem.start
+        self.layout = self._layout_of(problem.start)
+        self.freezer: Freezer | None = None
+        self.transforms: Transforms | None = None
+        self.autocast = autocast_dtype(self.layout.device)
+        self._first_steps: list[tuple[Tensor, Tensor]] = []
+        self.uses_autograd = True
+        self._calls = 0
+        self._repeats = True
+        self._solved: Task | None = None  # Under transforms, the task on ordinary rows.
+        if self.autocast:  # Fast paths assume one dtype, so only the map itself can run under autocast.
+            self._wrap(self._under_autocast)
+            self.problem = replace(self.problem, iteration=None, adjoint=None, linear=None)
+
+    @property
+    def criteria(self) -> StoppingCriteria:
+        config = self.config
+        return StoppingCriteria(config.tol, config.stop_mode == "relative", config.max_iter, self.layout.eps)
+
+    @property
+    def function(self) -> Product:
+        """The map on packed states."""
+        return self.layout.on_rows(self.problem.map, self.problem.args)
+
+    @property
+    def differentiates(self) -> bool:
+        return self.transforms.differentiates if self.transforms else torch.is_grad_enabled()
+
+    def inspect(self, tracks_steps: bool = False, verifies: bool = True) -> None:
+        """Calls a user's map to learn its side effects and its precision.
+
+        Args:
+            tracks_steps: Autograd will follow the steps from the start.
+            verifies: Also checks that the map gives one value at one state, for one more call.
+        """
+        if not tracks_steps and any(part.requires_grad for part in self.layout.parts(self.problem.start)):
+            detached = [part.detach() for part in self.layout.parts(self.problem.start)]
+            self.problem = replace(self.problem, start=self.layout.join(detached))
+        transformed = is_transformed()
+        if self.problem.trusted and not transformed:
+            return
+        with nullcontext() if tracks_steps else unhooked():
+            self.freezer = freezer = Freezer(self.problem, self.layout)
+            output = freezer.first_output()
+        self._adopt_precision(output)
+        self.uses_autograd = any(part.requires_grad for part in self.layout.parts(output))
+        start = self.layout.pack(self.problem.start)
+        first = self.layout.pack(output)
+        self._first_steps = [(start, first if tracks_steps else first.detach())]
+        self._calls = 1
+        if transformed:
+            self.transforms = Transforms(first + start)
+        elif verifies:
+            with unhooked():
+                self._verify(freezer, output, tracks_steps)
+        self._wrap(freezer.wrap)
+        if freezer.is_heavy and self.problem.cost != "expensive":
+            self.problem = replace(self.problem, cost="moderate")
+
+    def iterate(self, solver: str, can_cut: bool = True, records: bool | None = None) -> Outcome:
+        """Runs the loop. See `System` for `records`. Under transforms the outcome is on ordinary rows."""
+        keep_at = self.config.kept_steps
+        if self.transforms:
+            self._solved = lowered = copy.copy(self)
+            lowered.problem = problem = self._lowered(self.transforms)
+            with self.transforms.beneath():
+                lowered.layout = self.layout.with_rows(len(problem.start))
+                system = System(problem, lowered.layout, problem.iteration and problem.iteration())
+                return iterate(system, solver, self.config, self.criteria, keep_at)
+        can_cut = can_cut and not keep_at and not (self.freezer and self.freezer.has_effects)
+        outcome = iterate(self._system(can_cut, records), solver, self.config, self.criteria, keep_at)
+        if NON_FINITE in outcome.record._codes and not self.problem.trusted and self._pin_infinities():
+            outcome = iterate(self._system(False, records), solver, self.config, self.criteria, keep_at)
+        if not self._repeats:
+            outcome.record._codes[outcome.record._codes != NON_FINITE] = UNREPEATABLE
+        return outcome
+
+    def lifted(self, rows: Tensor) -> Tensor:
+        """An outcome's rows as the packed state that the caller's transforms see."""
+        return self.transforms.lift(rows).clone() if self.transforms else rows
+
+    def report(self, record: SolveRecord, z: State) -> SolverResult:
+        """Tells the recorders of the forward solve, and raises or warns if it failed."""
+        result = SolverResult(**vars(record), z=z)
+        for recorder in active_recorders():
+            recorder._note_forward(self._solved or self, result)
+        report_failure(result, "forward", self.config.on_failure)
+        return result
+
+    def _layout_of(self, state: State) -> Layout:
+        index = self.problem.sample_index
+        index = unwrapped(index) if isinstance(index, Tensor) else index
+        return Layout(state, self.problem.batch_dims, index, opaque=not self.problem.trusted)
+
+    def _wrap(self, wrap: Any) -> None:
+        """Wraps every function of the problem that may call the user's modules."""
+        problem = self.problem
+
+        def iteration() -> Iteration:
+            assert problem.iteration is not None
+            given = problem.iteration()
+            return replace(given, step=wrap(given.step), to_state=given.to_state and wrap(given.to_state))
+
+        self.problem = replace(
+            problem,
+            map=wrap(problem.map),
+            aux=problem.aux and wrap(problem.aux),
+            iteration=problem.iteration and iteration,
+        )
+
+    def _under_autocast(self, function: Map) -> Map:
+        device = self.layout.device.type
+        dtype = self.autocast
+
+        def cast(state: State, *args: Any) -> State:
+            # A cached cast made without autograd would cut the weights off from their gradients.
+            with torch.autocast(device, dtype, cache_enabled=False):
+                return function(state, *args)
+
+        vars(cast)["target"] = getattr(function, "target", function)
+        return cast
+
+    def _adopt_precision(self, output: State) -> None:
+        """The state takes on the map's dtype where that is the wider one."""
+        self.layout.check_output(self.problem.start, output)
+        given = self.layout.parts(self.problem.start)
+        dtypes = [part.dtype for part in self.layout.parts(output)]
+        if dtypes == [part.dtype for part in given]:
+            return
+        start = self.layout.join(
+            [p.to(torch.promote_types(p.dtype, d)) for p, d in zip(given, dtypes, strict=True)]
+        )
+        self.problem = replace(self.problem, start=start)
+        self.layout = self._layout_of(start)
+        self.layout.set_precision(
+            [
+                p.dtype if not (d.is_floating_point or d.is_complex) else d
+                for p, d in zip(given, dtypes, strict=True)
+            ]
+        )
+
+    def _verify(self, freezer: Freezer, first_output: State, tracks_steps: bool) -> None:
+        """Calls the map twice at one state: without autograd, as the steps do, and as the caller has it.
+
+        A start of zeros would hide many differences, so the state is the first step, where the solver
+        goes there anyway.
+        """
+        layout = self.layout
+        start, first = self._first_steps[0]
+        is_on_the_way = (
+            self.config.solver in ("auto", "picard") and self.config.alpha == 1 and self.config.max_iter != 0
+        )
+        first = first.clone()  # The next call may overwrite it.
+        point = first if is_on_the_way else start
+        state = layout.unpack(point.detach())
+        with torch.no_grad():
+            output = freezer.observe(state)
+            value = layout.pack(output).clone()
+        repeat = freezer.wrap(self.problem.map)
+        again = repeat(state, *self.problem.args)
+        self._calls += 2
+        addresses = [
+            part.data_ptr() for result in (first_output, output, again) for part in layout.parts(result)
+        ]
+        count = len(addresses) // 3
+        freezer.reuses_output = any(
+            address and address in addresses[: 2 * count] for address in addresses[2 * count :]
+        )
+        packed = layout.pack(again).detach()
+        if self._differ(value, packed):
+            value = packed.clone()
+            self._repeats = not self._differ(value, layout.pack(repeat(state, *self.problem.args)).detach())
+            self._calls += 1
+            freezer.needs_autograd = self._repeats and torch.is_grad_enabled()
+        self._first_steps = [(start, first)]
+        if is_on_the_way and not tracks_steps:
+            self._first_steps.append((first, value))
+
+    def _differ(self, left: Tensor, right: Tensor) -> bool:
+        if torch.equal(left, right) or left.numel() == 0:
+            return False
+        eps = max(self.layout.eps, torch.finfo(self.autocast).eps if self.autocast else 0)
+        # On a GPU, sums run in any order, and TF32 magnifies their last digits.
+        limit = max(self.criteria.tolerance, usual_noise(eps), 0 if left.is_cpu else 2.0**-9)
+        return bool(((left - right).norm(dim=1) > limit * left.norm(dim=1)).any())
+
+    def _system(self, can_cut: bool, records: bool | None) -> System:
+        problem = self.problem
+        system = System(problem, self.layout, problem.iteration and problem.iteration(), can_cut)
+        system.records = records
+        system.evaluations = self._calls
+        if self._first_steps and system.iteration is None:
+            system.start = self._first_steps[0][0]
+            system.recent.extend(self._first_steps)
+        self._first_steps = []
+        return system
+
+    def _pin_infinities(self) -> bool:
+        """Restates the problem without the entries that stay infinite, as padding in the log domain does.
+
+        Infinities may also be just a start, as for shortest paths, so plain steps run until they have
+        stopped changing. Returns whether the start or the first step had any.
+        """
+        function = self.function
+        start = self.layout.pack(self.problem.start)
+        with torch.no_grad():
+            z = function(start)
+            if not (start.isinf() | z.isneginf()).any():
+                return False
+            previous = start
+            for _ in range(z.shape[1] + 1):
+                if torch.equal(previous.isinf(), z.isinf()):
+                    break
+                previous = z
+                z = function(z)
+        self.problem = replace(
+            self.problem, start=self.layout.unpack(z), iteration=None, adjoint=None, linear=None
+        )
+        if (pinned := z.isneginf() | (z.isinf() & start.isinf())).any():
+            self.layout.pin(torch.where(pinned, z, 0))
+        return True
+
+    def _lowered(self, transforms: Transforms) -> Problem:
+        """The problem on ordinary rows."""
+        problem = self.problem
+
+        def lowered(function: Any, args: tuple[Any, ...]) -> Any:
+            return function and transforms.lowered(self.layout.on_rows(function, args))
+
+        with transforms.undifferentiated():
+            iteration = None
+            if problem.iteration:
+                given = problem.iteration()
+                iteration = replace(
+                    given,
+                    step=lowered(given.step, given.args),
+                    start=transforms.lower(self.layout.pack(given.start)),
+                    args=(),
+                    to_state=lowered(given.to_state, given.args),
+                )
+            return replace(
+                problem,
+                map=lowered(problem.map, problem.args),
+                start=transforms.lower(self.layout.pack(problem.start)),
+                args=(),
+                batch_dims=1,
+                sample_index=None,
+                iteration=(lambda: iteration) if iteration else None,
+                adjoint=None,
+                linear=lowered(problem.linear, problem.args),
+            )
