@@ -138,6 +138,24 @@ def test_a_graph_does_not_depend_on_its_batch_mates(family, options, pooling, fl
     assert_close(both, torch.cat((model(x[:5], small), model(x[5:], dense))))
 
 
+@pytest.mark.parametrize("family", WITH_LINEAR)
+def test_a_faint_graph_is_solved_and_reported_on_its_own_beside_a_loud_one(family):
+    model = build(family)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.zero_()
+    x = torch.cat((1e-5 * torch.randn(6, 3), 1e3 * torch.randn(6, 3))).requires_grad_()
+    edges = torch.cat((ring(6), ring(6) + 6), 1)
+    result = model(x, edges, batch=torch.arange(12) // 6, return_result=True)
+    (gradient,) = torch.autograd.grad(result.state[:6].sum() + 1e8 * result.state[6:].sum(), x)
+    faint = x[:6].detach().double().requires_grad_()
+    alone = model.double()(faint, ring(6), return_result=True).state
+    assert_close(result.state[:6], alone.float(), rtol=1e-3, atol=1e-9)
+    assert_close(gradient[:6], torch.autograd.grad(alone.sum(), faint)[0].float(), rtol=1e-3, atol=1e-4)
+    for solve in result.solver_results if family == "mgnni" else [result.solver_result]:
+        assert solve.sample_iterations.shape == solve.backward.sample_iterations.shape == (2,)
+
+
 @pytest.mark.parametrize(("family", "options"), [("ignn", {"normalization": "none"}), ("eignn", {})])
 def test_a_batch_whose_graphs_are_joined_is_solved_as_one(family, options, float64):
     model = build(family, **options)

@@ -236,6 +236,20 @@ def test_low_precision(model_class):
         assert_close(output.float(), expected, rtol=0.05, atol=0.05)
 
 
+def test_a_warm_start_with_a_small_residual_but_a_large_error_is_corrected():
+    model = Eignn(3, 1, 2, gamma=0.9995, solve_mode="iterative")
+    x = torch.randn(8, 3)
+    truth = exact(ring(8), model.factor, model.gamma, model.source(x)).detach()
+    state = model.float()(x.float(), ring(8).float(), z0=1.015 * truth.float(), return_result=True).state
+    assert_close(state.double(), truth, rtol=2e-3, atol=0)
+
+
+def test_a_signal_is_exact_far_along_a_chain():
+    model = Eignn(1, 1, 1, source=nn.Identity(), readout=nn.Identity()).float()
+    output = model(torch.eye(90, 1).float(), torch.ones(89).diag(1).float())
+    assert_close(output[:, 0].double(), 0.8 ** torch.arange(90), rtol=1e-4, atol=0)
+
+
 def test_a_gamma_at_its_upper_limit_still_converges():
     model, x = Eignn(3, 1, 2, gamma=1 - 1e-7, solve_mode="iterative"), torch.randn(8, 3)
     truth = exact(ring(8), model.factor, model.gamma, model.source(x))

@@ -144,15 +144,19 @@ class LinearPropagation:
             z0 = self._improve(weight, injection, z0, self.tolerance(config.tol), closed)
         plain = layer_problem(weight, identity, injection, z0, 0)
 
+        def is_complete() -> bool:
+            return closed is not None or self._series.is_complete
+
         def adjoint(backward: Problem, fz: Tensor) -> Problem:
             assert plain.adjoint is not None
             backward = plain.adjoint(backward, fz)
             if not solves_backward:
                 return backward
             tol = self.tolerance(config.tol if config.backward_tol is None else config.backward_tol)
-            return replace(backward, start=self._invert(self.graph.T, backward.start, tol, closed))
+            start = self._invert(self.graph.T, backward.start, tol, closed)
+            return replace(backward, start=start, start_is_solution=is_complete())
 
-        return replace(plain, adjoint=adjoint, start_is_solution=solves_forward)
+        return replace(plain, adjoint=adjoint, start_is_solution=solves_forward and is_complete())
 
     @torch.no_grad()
     def _improve(
@@ -164,7 +168,8 @@ class LinearPropagation:
         z0 = initial_state(z0, injection)
         fz = weight.affine(z0, injection)
         residual = fz - z0
-        tol *= max(1.0, float(fz.norm() / residual.norm()))
+        # The error of z0 may be as large as its residual over 1 − rate.
+        tol *= max(1.0, (1 - self.rate()) * float(fz.norm() / residual.norm()))
         return z0 + self._invert(self.graph, residual, tol, closed)
 
     def _invert(self, graph: SILVAGraph, values: Tensor, tol: float, closed: ClosedForm | None) -> Tensor:

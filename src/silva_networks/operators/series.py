@@ -11,7 +11,7 @@ from torch import Tensor
 from .sparse import ALL_ROWS, Kernel, empty_like, row_blocks
 
 _MOST_TERMS = 4000
-_HIGHEST_RATE = 1 - 1e-5  # What that many terms can reach. Beyond it the solver does the rest.
+_HIGHEST_RATE = 1 - 1e-5  # What that many terms can reach.
 
 
 class Series:
@@ -24,6 +24,9 @@ class Series:
         gains: Each column's μ, in ascending order.
         radius: An upper bound on P's spectral radius.
         hops: m.
+
+    Attributes:
+        is_complete: Whether it has all the terms that it needs. If not, the solver does the rest.
     """
 
     def __init__(self, gains: Tensor, radius: float, hops: int, symmetric: bool) -> None:
@@ -31,6 +34,7 @@ class Series:
         self.symmetric = symmetric
         rates = np.minimum(gains.cpu().double().numpy() * radius**hops, _HIGHEST_RATE)
         terms = term_count(rates[-1] ** (1 / hops), symmetric, torch.finfo(gains.dtype).eps)
+        self.is_complete = terms < _MOST_TERMS and rates[-1] < _HIGHEST_RATE
         orders = np.arange(terms + 2 * hops)[:, None]
         if symmetric:  # Chebyshev coefficients are the cosine series of the function at x = cos θ.
             x = np.cos(np.arange(2 * len(orders) + 2) * np.pi / (len(orders) + 1))[:, None]
