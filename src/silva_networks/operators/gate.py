@@ -134,7 +134,7 @@ def can_skip_steps(config: SolverConfig, like: Tensor | None = None) -> bool:
 
     It may not when the user chose the solver or counts its steps, or the gradient is made from them.
     """
-    counted = config.max_iter is not None or config.indexing or config.follows_steps
+    counted = config.max_iter is not None or config.kept_steps or config.follows_steps
     return config.solver == "auto" and not counted and fast_paths_allowed(like)
 
 

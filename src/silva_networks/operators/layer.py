@@ -91,17 +91,6 @@ def has_unit_slopes(activation: Activation, like: Tensor, *, elementwise: bool =
     return largest(excess if elementwise else excess.mean(1)) <= max(1e-3, 32 * torch.finfo(like.dtype).eps)
 
 
-def is_plain(module: object, kind: type[nn.Module]) -> bool:
-    """Whether a fast path may use `module`'s weights in place of calling it: it is not a subclass,
-    and has no hooks (which is how pruning and the older weight norms work)."""
-    return (
-        isinstance(module, nn.Module)
-        and type(module) is kind
-        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-        and not (module._backward_hooks or module._backward_pre_hooks)
-    )
-
-
 def check_inputs(source: object, inputs: Tensor) -> None:
     """`inputs` must fit `source`, if that is a layer whose needs are known."""
     if isinstance(source, nn.Linear):
