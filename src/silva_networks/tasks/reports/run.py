@@ -25,7 +25,7 @@ def learning_charts(record: Record) -> list[Chart]:
             "Training loss", curves([(BLUE, line, None) for line in results.history(record, "train_loss")])
         ),
         Chart(
-            f"{heading(metric)} (○ the epoch that was kept)",
+            f"{heading(metric)} (○ kept)",
             curves([(BLUE, line, epoch) for line, epoch in validation]),
         ),
     ]
