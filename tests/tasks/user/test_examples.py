@@ -155,6 +155,11 @@ def test_a_far_value_is_named_until_it_is_marked_missing(name, mark, every):
     assert not warnings_of(examples(columns, missing=(str(mark),)))
 
 
+def test_a_few_values_in_a_larger_unit_are_named():
+    grams = (2000 + 300 * X) / np.where(np.arange(ROWS) % 20, 1, 1000)
+    assert "'mass' has 3 values far" in warnings_of(examples({"mass": grams, "y": LABELS}))
+
+
 def test_a_mark_that_matches_nothing_is_named():
     assert "'-999' matches no cell" in warnings_of(examples({"x": X**2, "y": X}, missing=("-999",)))
 

@@ -142,6 +142,7 @@ def test_dates(tmp_path, cells):
         (["5%", "6%", "0.07"], ",", "numbers in % but has '0.07'"),
         (["01/02/2024", "03/04/2024"], ",", "'01/02/2024' in row 2.*--dates"),
         (["13/02/2024", "02/13/2024"], ",", "both '13/02/2024'"),
+        (["01.05.21", "02.05.21", "00.00.00"], ",", "dates but has '00.00.00'"),
         (["2024-02-30", "2024-02-01"], ",", "dates but has '2024-02-30'"),
     ],
 )
@@ -178,6 +179,7 @@ def test_words_that_can_mark_a_gap_stay_categories(tmp_path):
         ("t.csv", "x,label\n1,a\n2,a\n1,5,6,b\n", "Row 4 .* more cells"),
         ("t.txt", "x y label\n1 2 a\n1 a\n3 4 b\n", "Row 3 .* fewer cells"),
         ("t.csv", "Title\nlabel,x,y\na,1,0.5\n\nb,2.5\na,3,4.5\n", "Row 5 .* fewer cells"),
+        ("t.csv", "w,x,y,label\n1,2,3,a\n2,3,4,b\n3;4;5;a\n", "Row 4 .* fewer cells"),
         ("t.csv", 'x,y,label\n1,"5 in,a\n2,m,b\n3,"6 in,a\n', "quotation mark in line 2"),
         ("t.txt", "x label\n1 a\n2\n3 b\n", "Row 3 .* fewer cells"),
         ("t.csv", "how,x,label\nmean,1,a\nmean,b\nmax,3,b\n", "Row 3 .* fewer cells"),
@@ -235,6 +237,7 @@ SUMMARISED = {
     "no label": lambda rows: [rows, summary(rows, "sum", "")],
     "on top": lambda rows: [summary(rows, "sum", "All shops"), rows],
     "statistics": lambda rows: [rows, *(summary(rows, s, s[::-1]) for s in ("mean", "std", "min", "max"))],
+    "unlabelled extremes": lambda rows: [rows, *(summary(rows, s, "") for s in ("count", "max"))],
     "subtotals": lambda rows: [
         *(part for _, own in rows.groupby("shop", sort=False) for part in (own, summary(own, "sum", "Σ"))),
         summary(rows, "sum", "ΣΣ"),
@@ -277,6 +280,7 @@ def test_empty_last_cells_may_be_left_off(tmp_path):
         ("0 1\n1 2\n2 0\n", "1", {}, "--header 1 or --no-header"),
         ("0 1\n1 2\n2 0\n", "1", {"no_header": True}, ["0", "1"]),
         ("0 1\n1 2\n2 0\n", "1", {"header": 1}, ["1", "2"]),
+        ("1.5,,,,3\n2,1,1,1,4\n3,1,2,1,4\n", "5", {}, ["1.5", "", "", "", "3"]),
         ("0,1\n0.5,2\n1.5,0\n", "1", {}, ["0.5", "2"]),
         ("Sales\n2019,2021\n5,6\n7,8\n", "2021", {}, ["5", "6"]),
         ("red,a\nblue,b\n", "2", {}, "no column '2'.*--no-header"),

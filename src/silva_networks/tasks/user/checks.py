@@ -16,10 +16,11 @@ from .values import Reader, as_numbers
 _SAMPLED_ROWS = 5000
 
 
-def far_values(values: np.ndarray) -> np.ndarray:
+def far_values(values: np.ndarray, limits: tuple[float, float] = (0.5, 5)) -> np.ndarray:
     """Which values lie beyond a gap that is wide beside the range of the others.
 
-    Measuring the gap spares a long tail. A mark such as -999 repeats, so a narrower gap gives it away.
+    Measuring the gap spares a long tail. A mark such as -999 repeats, so a narrower gap gives it away:
+    `limits` are the ratios of gap to range for a repeated value and for any other.
     """
     far = np.zeros(values.shape, bool)
     for signed in (values, -values):
@@ -28,9 +29,9 @@ def far_values(values: np.ndarray) -> np.ndarray:
             break
         quarter = len(distinct) // 4
         outer = np.arange(len(distinct) - max(quarter, 1), len(distinct))
-        limits = np.where((counts[outer] >= 3) & (len(distinct) >= 20), 0.5, 5)
+        limit = np.where((counts[outer] >= 3) & (len(distinct) >= 20), *limits)
         inner = distinct[outer - 1]
-        beyond = outer[distinct[outer] - inner > limits * (inner - distinct[quarter])]
+        beyond = outer[distinct[outer] - inner > limit * (inner - distinct[quarter])]
         if len(beyond):
             far |= signed >= distinct[beyond[0]]
     return far
@@ -39,6 +40,9 @@ def far_values(values: np.ndarray) -> np.ndarray:
 def far_value_warnings(columns: Sequence[Parsed]) -> Iterator[str]:
     """One for each of the first few columns that have far values."""
     masks = {parsed.column: far_values(parsed.values) for parsed in columns if parsed.kind != "category"}
+    for parsed in columns:
+        if parsed.kind == "number" and np.nanmin(parsed.values) > 0:  # Kilograms among grams.
+            masks[parsed.column] |= far_values(np.log(parsed.values), limits=(3, 3))
     affected = [column for column, far in masks.items() if far.any()]
     for column in affected[:3]:
         far = masks[column]

@@ -31,7 +31,7 @@ def is_number(cell: str) -> bool:
 
 
 def find_start(rows: Rows, wanted: Sequence[str]) -> Start | None:
-    """The row with the `wanted` names, or else the first that is over half full. None if all are empty."""
+    """The row with the `wanted` names, or else the first that is no title or comment."""
     filled = [sum(map(bool, row)) for row in rows]
     plain = [index for index, row in enumerate(rows) if filled[index] and not row[0].startswith(("#", "%"))]
     names = {fold(name) for name in wanted if not is_number(name)}  # A number may be among the data.
@@ -43,11 +43,13 @@ def find_start(rows: Rows, wanted: Sequence[str]) -> Start | None:
             headers.append((found, filled[index] + (not row[0]), -index, Start(index, cells, True)))
     if headers:
         return max(headers)[-1]
-    full = (index for index in plain if 2 * filled[index] > statistics.median(filled[i] for i in plain))
+    half = statistics.median([filled[index] for index in plain] or [0]) / 2
+    full = (i for i in plain if filled[i] > half or (len(rows[i]) >= 2 * half and is_number(rows[i][-1])))
     return next((Start(index, rows[index], False) for index in full), None)
 
 
 def split_lines(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    """Each row's cells, and then one empty row."""
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     lines, copy = itertools.tee(itertools.chain(lines, ["\n"]))
@@ -98,12 +100,10 @@ def has_header(row: Sequence[str], below: Rows, wanted: Sequence[str]) -> bool:
     """Whether a first row is the header, where the wanted names are numbers: years, or pandas's 0, 1, 2."""
     named = set(wanted).intersection(row)
     numbers = list(filter(is_number, row))
-    if (
-        not named
-        or len(numbers) < 2
-        or numbers != [str(n + (numbers[0] == "1")) for n in range(len(numbers))]
-    ):
-        return bool(named - set(map(str, range(len(row) + 1)))) or looks_like_header(row, below)
+    positions = list(map(str, range(len(row) + 1)))
+    counting = len(numbers) > 1 and numbers in (positions[: len(numbers)], positions[1 : len(numbers) + 1])
+    if not (named and counting):
+        return not named.issubset(positions) or looks_like_header(row, below)
     if "0" in named or len(row) > 8 or not all("".join(other).isdecimal() for other in below):
         return True
     raise TaskError(f"The first row, {listed(row)}, may be names or data. Give --header 1 or --no-header.")

@@ -4,45 +4,40 @@ from __future__ import annotations
 
 import re
 import warnings
-from functools import partial
 
 import numpy as np
+import pandas as pd
 import pyarrow.compute as pc
 
 from ..catalog import TaskError
-from .cells import Column, listed
+from .cells import Column, listed, matches
 from .values import parse_numbers
 
 _TOTAL = r"(?i)(grand )?(totals?|sum|summe|gesamt|average|mean):?"
-_STATISTICS = np.nanmean, np.nanmedian, np.nanmin, np.nanmax, partial(np.nanstd, ddof=1)
+_STATISTICS = ["mean", "median", "min", "max", "std", "count"]
 
 
 def data_rows(columns: list[Column], lengths: np.ndarray, spaced: bool) -> tuple[np.ndarray, list[str]]:
     """A mask of the data rows, and notes. Each row was written with `lengths` cells, maybe `spaced` apart."""
     rows = columns[0].rows
     counts = sum(~column.equals("") for column in columns)
-    used = counts > 0
-    kept = used & (
-        sum(column.equals(column.name) for column in columns if column.name[:1].isalpha()) < counts
-    )
-    lone = (counts == 1) & (2 * (counts > 1).sum() > used.sum()) & (lengths != 2)
+    names = sum(column.equals(column.name) for column in columns if column.name[:1].isalpha())
+    kept = names < counts  # Neither empty, nor the header again.
+    lone = (counts == 1) & (2 * (counts > 1).sum() > kept.sum()) & (lengths != 2)
     for column in columns if lone.any() else ():  # A note is one cell that is unlike its column.
-        kept &= ~lone | column.equals("") | _resembles(column, column, ~lone)
+        unsplit = matches(column.texts, r"([^,;|\t]*[,;|\t]\S){3}.*")[column.codes]
+        kept &= ~lone | column.equals("") | _resembles(column, column, ~lone) | unsplit
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Statistics of nothing are NaN.
-        kept[kept] = ~_summaries([column.select(kept) for column in columns])
-
-    named = max(place for place, column in enumerate(columns, 1) if column.name or place == 1)
-    short = kept & (lengths < named)
+        kept[kept] = ~_summaries([column.select(kept) for column in columns], counts[kept])
+    short = kept & (lengths < max(place * bool(column.name) for place, column in enumerate(columns, 1)))
     for length in np.unique(lengths[short]):  # A cell left out of the middle moves the last one.
-        own, *later = (
-            _resembles(columns[length - 1], other, kept & ~short) for other in columns[length - 1 :]
-        )
-        if (moved := short & (lengths == length) & (spaced | ~own & np.any(later, 0))).any():
+        own, *later = (_resembles(columns[length - 1], c, kept & ~short) for c in columns[length - 1 :])
+        if (moved := short & (lengths == length) & (spaced | ~own & (np.any(later, 0) | lone))).any():
             raise TaskError(
-                f"Row {rows[moved][0]} of {columns[0].source} has fewer cells than the first, so its "
-                "values may have moved. Write NA where a value is missing, or give --separator."
+                f"Row {rows[moved][0]} of {columns[0].source} has fewer cells than the first, and they do "
+                "not fit its columns. Remove it, write NA where a value is missing, or give --separator."
             )
-    notes = {"Skipped as totals, averages or notes": used & ~kept, "Read as ending in empty cells": short}
+    notes = {"Skipped as totals, averages or notes": (counts > 0) & ~kept, "Ending in empty cells": short}
     return kept, [f"{note}: row {listed(rows[mask].tolist())}." for note, mask in notes.items() if mask.any()]
 
 
@@ -55,9 +50,9 @@ def _resembles(column: Column, other: Column, rows: np.ndarray) -> np.ndarray:
     return np.array(pc.is_in(patterns, known))[column.codes]
 
 
-def _summaries(columns: list[Column]) -> np.ndarray:
+def _summaries(columns: list[Column], counts: np.ndarray) -> np.ndarray:
     """Which rows hold statistics of others in most of their numbers, or end the table with "Total"."""
-    size = len(columns[0].rows)
+    size = len(counts)
     found = np.zeros(size, bool)
     numbers = []
     for column in sorted(columns, key=lambda column: -len(column.texts))[:12]:
@@ -66,17 +61,18 @@ def _summaries(columns: list[Column]) -> np.ndarray:
             numbers.append(values[column.codes])
     table = np.transpose(numbers)
     start = 0  # Of the rows since the last summary.
-    for row in range(len(table)):
-        at_end = not 0 < row < size - 8
-        if 0 < row < 4 or (size > 3000 and not at_end):  # 1 + 2 = 3; and subtotals come in small tables.
-            continue
+    # Subtotals come in small tables. In the first rows, 1 + 2 = 3 would pass for one.
+    for row in (0, *range(4 if size < 3000 else size - 8, size)) if numbers else ():
         values = table[row]
         others = table[:row][~found[:row]] if row else table[1:]
-        sums = np.any([_is_sum(values, block) for block in (others, table[start:row])], 0)
-        statistics = _STATISTICS[: at_end * (1 + 4 * found[row - 1])]
-        near = [abs(values - statistic(others, 0)) < 0.002 * np.nanstd(others, 0) for statistic in statistics]
-        votes = np.any([sums, *near], 0).sum()
-        if 2 * votes > np.isfinite(values).sum() and (votes > 1 or at_end and sums.any()):
+        votes = sums = _is_sum(values, others) | _is_sum(values, table[start:row])
+        if at_end := not 0 < row < size - 8:
+            # Data often ties a minimum, so that counts only beside empty labels or below a summary.
+            odd = found[row - 1] or (counts[row] < np.median(counts) and np.isfinite(values).all())
+            expected = pd.DataFrame(others).agg(_STATISTICS[: None if odd else 1]).to_numpy()
+            near = abs(values - expected) < 0.002 * np.nanstd(others, 0)
+            votes = sums | near.any(0) & ((others == values).sum(0) < 2)  # A common value proves nothing.
+        if 2 * votes.sum() > np.isfinite(values).sum() and (votes.sum() > 1 or at_end and sums.any()):
             found[row] = True
             start = row + 1
     if size > 2:

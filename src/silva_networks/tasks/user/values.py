@@ -36,10 +36,7 @@ _DIGITS = (
     ),
     (rf"\d*,?\d+{_EXPONENT}|[1-9]\d{{0,2}}([.' ]\d{{3}})+(,\d+)?", "[.' ]"),
 )
-_FLAGS = {
-    "decimal": "--decimal point or --decimal comma",
-    "dates": "--dates day-first or --dates month-first",
-}
+_FLAGS = {"decimal": "--decimal point or comma", "dates": "--dates day-first or month-first"}
 _ORDERS = {
     "day-first": r"(1[3-9]|2\d|3[01])[-/]\d\d?[-/](\d{4}|\d\d)\b.*",
     "month-first": r"\d\d?[-/](1[3-9]|2\d|3[01])[-/](\d{4}|\d\d)\b.*",
@@ -47,7 +44,7 @@ _ORDERS = {
 _YEAR_LAST = r"^(\d\d?)[-/](\d\d?)[-/](\d{4}|\d\d)\b"
 _DOTTED = r"^(\d\d?)\. ?(\d\d?)\. ?(\d{4})\b|^(\d\d)\.(\d\d)\.(\d\d)\b"
 _MONTH = r"(?i:(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?)"
-_CLOCK = r"([01]?\d|2[0-3])\.([0-5]\d)\.([0-5]\d)"
+_CLOCK = r"([01]\d|2[0-3])\.([0-5]\d)\.([0-5]\d)"
 _TIME = rf"(\d\d?:\d\d(:\d\d(\.\d+)?)?|{_CLOCK}) ?(?i:[ap]m)?"
 DATE = (
     rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d{{4}}-(0\d|1[0-2])|{_YEAR_LAST}|{_DOTTED}"
@@ -85,12 +82,8 @@ class Reader:
         if self._earlier.get("separator") != table.separator:
             self._earlier.pop("decimal", None)
         marks = [*options.missing, *self._earlier.get("missing", ())]
-        numbers = [*as_numbers(options.missing), *self._earlier.get("missing_numbers", ())]
-        self.habits: dict[str, Any] = {
-            "separator": table.separator,
-            "missing": marks,
-            "missing_numbers": numbers,
-        }
+        numbers = [*as_numbers(options.missing), *self._earlier.get("sentinels", ())]
+        self.habits: dict[str, Any] = {"separator": table.separator, "missing": marks, "sentinels": numbers}
         self._marks = [fold(mark) + zeros for mark in marks for zeros in ("", ".0", ",0", ".00", ",00")]
         self.readings = cache(lambda column: parse_numbers(column.texts))
         self._all_shown = cache(lambda shown: {form for column in table.columns for form in shown(column)})
@@ -119,7 +112,7 @@ class Reader:
             doubtful = self.table.separator == ";" or matches(column.texts.filter(unclear), ".*,.*").any()
             if self._convention("decimal", column, self._decimal_marks, unclear & doubtful) == "comma":
                 values = with_comma
-        gaps = self.blanks(column, words=True) | np.isin(values, self.habits["missing_numbers"])
+        gaps = self.blanks(column, words=True) | np.isin(values, self.habits["sentinels"])
         valid = ~gaps & np.isfinite(values)
         unit = ""
         if units is not None and valid.any():
@@ -149,9 +142,7 @@ class Reader:
             (choice,) = self._all_shown(shown)
         choice = choice or self._earlier.get(option)
         if not choice and doubts.any():
-            raise column.error(
-                f"has {column.example(doubts)}, which reads in two ways. Give {_FLAGS[option]}."
-            )
+            raise column.error(f"has the ambiguous {column.example(doubts)}. Give {_FLAGS[option]}.")
         self.habits[option] = choice or "point"
         return choice
 
@@ -162,9 +153,9 @@ class Reader:
         texts = column.texts.filter(dated)
         unclear = matches(column.texts, _YEAR_LAST + ".*")
         day_first = unclear.any() and self._convention("dates", column, _date_orders, unclear) == "day-first"
-        clock = f"clock {column.name}"  # 10.10.10 is a time if its column has one like 18.00.00.
+        clock = f"clock {column.name}"  # 10.10.10 is a time among texts like 18.00.00.
         days = matches(texts, r"(0[1-9]|[12]\d)\.(0[1-9]|1[0-2])\.\d\d")
-        if clock in self._earlier or (matches(texts, _CLOCK).all() and not days.all()):
+        if clock in self._earlier or (matches(texts, _CLOCK).all() and 2 * days.sum() < len(days)):
             self.habits[clock] = True
             texts = pc.replace_substring_regex(texts, "^" + _CLOCK, r"\1:\2:\3")
         for pattern, standard in (
