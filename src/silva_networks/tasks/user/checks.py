@@ -90,9 +90,9 @@ def gives_away(kind: str, values: np.ndarray, targets: np.ndarray, classes: bool
         return len(values) > 3 * len(set(values)) and rest.var() <= (0 if classes else 0.05) * targets.var()
     if classes:  # Then each class has an interval of its own.
         changes = np.count_nonzero(np.diff(targets[values.argsort()]))
-        return changes < len(set(targets)) and _determines(values, targets)
-    ranks = pd.DataFrame([values, targets]).T.rank()
-    return max(abs(np.corrcoef(*pair)[0, 1]) for pair in ((values, targets), ranks.to_numpy().T)) > 0.99
+        return bool(changes < len(set(targets))) and _determines(values, targets)
+    pair = pd.DataFrame({"value": values, "target": targets})
+    return any(abs(pair.corr(method).iloc[0, 1]) > 0.99 for method in ("pearson", "spearman"))
 
 
 def _determines(keys: np.ndarray, values: np.ndarray) -> bool:

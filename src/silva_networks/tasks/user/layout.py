@@ -70,7 +70,7 @@ def find_separator(lines: Sequence[str], wanted: Sequence[str]) -> str:
     """The name of the separator that shows the wanted names, the most regular rows and the most numbers."""
 
     def rank(name: str) -> tuple[Any, int, int]:
-        rows = []
+        rows: list[Sequence[str]] = []
         with suppress(csv.Error):  # The last line may end inside quotation marks.
             for row in split_lines(lines, SEPARATORS[name]):
                 rows.append([cell.strip() for cell in row])

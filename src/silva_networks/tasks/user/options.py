@@ -53,7 +53,9 @@ class DataOptions:
     header: int | None = _option(
         "table nodes graphs", "The row that holds the column names, from 1.", None, True
     )
-    no_header: bool = _option("table nodes", "The first row is data; columns count from 1.", False, True)
+    no_header: bool = _option(
+        "table nodes graphs", "The first row is data; columns count from 1.", False, True
+    )
     decimal: Literal["point", "comma"] | None = _option("table nodes graphs", "The decimal mark.", None, True)
     dates: Literal["day-first", "month-first"] | None = _option(
         "table nodes graphs", "How to read 01/02/2024.", None, True

@@ -144,6 +144,7 @@ def _from_rows(
     for place, name in enumerate([*names, "", "", ""]):  # Some to spare, for rows that are too long.
         cells = grid.values.take(pa.array(offsets[:-1] + place, mask=place >= lengths))
         columns.append(Column.of(name, cells, source, numbers))
+    del grid
     kept, skipped = data_rows(columns, lengths, separator == " ")
     if (long := kept & ~np.all([column.equals("") for column in columns[-3:]], 0)).any():
         raise TaskError(

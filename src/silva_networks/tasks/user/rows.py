@@ -20,7 +20,7 @@ _STATISTICS = ["mean", "median", "min", "max", "std", "count"]
 def data_rows(columns: list[Column], lengths: np.ndarray, spaced: bool) -> tuple[np.ndarray, list[str]]:
     """A mask of the data rows, and notes. Each row was written with `lengths` cells, maybe `spaced` apart."""
     rows = columns[0].rows
-    counts = sum(~column.equals("") for column in columns)
+    counts = np.sum([~column.equals("") for column in columns], 0)
     names = sum(column.equals(column.name) for column in columns if column.name[:1].isalpha())
     kept = names < counts  # Neither empty, nor the header again.
     lone = (counts == 1) & (2 * (counts > 1).sum() > kept.sum()) & (lengths != 2)

@@ -203,7 +203,7 @@ def parse_numbers(texts: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None
         fits = matches(texts, f"[-+]?({digits})")
         plain = pc.replace_substring(pc.replace_substring_regex(texts.filter(fits), thousands, ""), ",", ".")
         reading[fits] = signs[fits] * np.array(plain.cast("float64"))
-    return *values, units
+    return values[0], values[1], units
 
 
 def _joined(found: Any, *groups: str) -> Any:
