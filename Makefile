@@ -2,13 +2,17 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: demo test compatibility lint docs bench
+.PHONY: demo test thorough compatibility lint docs bench
 
 demo: .venv/train.installed
 	$(BIN)/silva train digits
 
 test: .venv/dev.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal --device $(DEVICE)
+
+# Each hook, subclass, pruning and parametrisation on each submodule of each family. `test` tries a sample.
+thorough: .venv/dev.installed
+	$(BIN)/pytest -q -n 2 --dist worksteal --thorough tests/families/test_contract.py -k no_change
 
 # Every PyTorch feature on every family, which rewrites the table in docs/pytorch.md.
 compatibility: .venv/dev.installed

@@ -53,6 +53,16 @@ def test_global_branches_keep_sets_apart(name, float64):
     assert_close(layer(sets.flatten(0, 1), batch=torch.arange(10) // 5), alone.flatten(0, 1))
 
 
+def test_each_graph_of_a_batch_converges_and_reports_alone():
+    layer, x = SILVALayer(3, 4, "graph", "mean", config=SolverConfig(on_failure="ignore")), torch.randn(6, 3)
+    batch = (BATCH > 0).long()
+    expected = layer(x, EDGES, batch=batch)
+    x[1] = torch.nan
+    result = layer(x, EDGES, batch=batch, return_result=True)
+    assert result.status == ("converged", "non-finite")
+    assert_close(result.z[batch == 0], expected[batch == 0], atol=1e-4, rtol=0)
+
+
 def test_module_branches_add_up_and_get_the_arguments_that_they_name(float64):
     class Shift(nn.Module):
         def forward(self, z, edge_index, edge_attr):

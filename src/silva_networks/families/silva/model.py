@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import inspect
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 
-from ...operators.gate import can_bypass
-from ...operators.graph import Graph
+from ...operators.gate import can_bypass, is_unmodified
+from ...operators.graph import Graph, independent_graphs
 from ...operators.layer import Activation, initial_state, layer_problem
 from ...operators.linear import Dense, LinearMap, Sum
 from ...solvers.checks import check_choice, check_counts, check_shape
@@ -156,11 +157,28 @@ class SILVALayer(EquilibriumModule):
         check_shape("source(x)", injection, "...", self.hidden_dim)
         graph = {"edge_index": edge_index, "edge_attr": edge_attr, "batch": batch}
         graph = {name: value for name, value in graph.items() if value is not None}
-        result = self.solve(self._problem(injection, z0, graph))
+        problem = self._problem(injection, z0, graph)
+        if (
+            batch is not None
+            and injection.ndim == 2
+            and not problem.batch_dims
+            and self._keeps_graphs_apart()
+        ):
+            graphs = batch if edge_index is None else independent_graphs(batch, edge_index, injection)
+            problem = replace(problem, sample_index=graphs)
+        result = self.solve(problem)
         return result if return_result else result.z
 
     def _branches(self) -> dict[str, nn.Module]:
         return {name: module for name in NAMED_BRANCHES if (module := getattr(self, name)) is not None}
+
+    def _keeps_graphs_apart(self) -> bool:
+        """Whether no branch can carry anything from one graph of a batch to another."""
+        return all(
+            is_unmodified(module, nn.Linear)
+            or any(is_unmodified(module, kind) for kind in NAMED_BRANCHES[name].values())
+            for name, module in self._branches().items()
+        )
 
     def _batch_dims(self, injection: Tensor, graph: dict[str, Any]) -> int:
         """1 if the first axis holds independent samples. In a matrix, branches may connect the rows."""
