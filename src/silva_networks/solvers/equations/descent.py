@@ -1,0 +1,233 @@
+"""Descent to the neighbourhood of a local minimum, by Newton steps that leave saddles.
+
+With a proximal operator the unknown is u, and the point that it stands for is z = prox(u). A minimum is
+then a root of ∇f(z) + (u − z) / step (Robinson's normal map), and f is only called at feasible points.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..products import Product
+from ..result import DIVERGED, NON_FINITE, STALLED
+from .curvature import Curvature, dense_curvature, krylov_curvature
+from .jacobians import Linearization, ratio
+from .newton import Options, attempt
+from .progress import Progress, Steps
+
+Prox = Callable[[Tensor, float], Tensor]
+
+_CUTS = (2,) * 3 + (4,) * 40  # Of the step length, one after another.
+_GROWTH = 3.0  # Not 2, which would land exactly on an inflection point such as that of z³.
+_POLL_LENGTHS = (1.0, 0.1, 1e-2, 1e-3, 1e-4)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """f + h on rows, where h is known only through its proximal operator.
+
+    Attributes:
+        value: f, as one column.
+        equations: The gradient of f, or with `prox` the normal map.
+        step: The one that `equations` gives to `prox`.
+    """
+
+    value: Product
+    equations: Product
+    prox: Prox | None = None
+    step: float = 1.0
+
+
+class _Point(NamedTuple):
+    """`u`, the point `z` that it stands for, and there f and its gradient."""
+
+    u: Tensor
+    z: Tensor
+    value: Tensor
+    gradient: Tensor
+
+    def where(self, chosen: Tensor, other: _Point) -> _Point:
+        """This point in the `chosen` rows, and `other` in the rest."""
+        if chosen.all():
+            return self
+        return _Point(*(torch.where(chosen[:, None], *pair) for pair in zip(self, other, strict=True)))
+
+
+class Descent:
+    """Lowers the objective of some `rows` of the batch until Newton's step is short and no direction of
+    negative curvature remains. Rows that get there stay open, for Newton's method to finish.
+
+    Attributes:
+        here: The equations at the latest iterate.
+    """
+
+    def __init__(self, objective: Objective, start: Tensor, rows: Tensor, progress: Progress, options: Options) -> None:
+        self._objective = objective
+        self._rows = rows
+        self._progress = progress
+        self._options = options
+        self._point = self._evaluate(start)
+        self._extent = self._point.z.abs()
+        self._prox_step = objective.step
+        self._is_open = (self._point.value + self._point.gradient).isfinite().all(1)
+        progress.finish(rows[~self._is_open], NON_FINITE)
+
+    def near(self, z: Tensor) -> Tensor:
+        """For each unknown, the length of step below which Newton's method needs no line search."""
+        return self._options.eps ** (1 / 3) * (z.abs() + 1e-2 * self._extent)
+
+    def steps(self, limit: int) -> Steps:
+        previous = torch.full_like(self._point.value[:, 0], torch.inf)
+        for _ in range(limit):
+            self.here = Linearization(self._objective.equations, self._point.u)
+            curvature = self._curvature()
+            length = ratio(curvature.step, self.near(self._point.z))
+            is_resting = self._is_open & (length <= 1)
+            # Slow convergence means that the curvature is vanishing, as it does at an inflection point.
+            is_doubtful = curvature.is_flat | (length > previous / 10) | (self._objective.prox is not None)
+            previous = length
+            before = self._point
+            has_moved = self._search(curvature, self._is_open & ~is_resting)
+            has_moved |= self._proximal_search(self._is_open, has_moved)
+            has_moved |= self._poll(curvature, self._is_open & ~has_moved & (is_doubtful | ~is_resting))
+            self._fail(self._is_open & ~has_moved & curvature.is_saddle, STALLED)
+            self._fail(has_moved & ~(self._point.z.abs().amax(1) < torch.finfo(length.dtype).max ** 0.45), DIVERGED)
+            self._is_open &= has_moved
+            self._progress.note(self._rows, before.u, length * self._options.eps ** (1 / 3))
+            if not has_moved.any():
+                return
+            yield
+            self._extent = torch.maximum(self._extent, self._point.z.abs())
+        self.here = Linearization(self._objective.equations, self._point.u)
+        self._fail(self._is_open, STALLED)
+
+    def refuse_saddles(self) -> None:
+        """The checks of `steps` alone, for a start that must be taken as it is."""
+        self.here = Linearization(self._objective.equations, self._point.u)
+        self._fail(self._is_open & self._curvature().is_saddle, STALLED)
+
+    def _fail(self, chosen: Tensor, code: int) -> None:
+        self._progress.finish(self._rows[chosen], code)
+        self._is_open = self._is_open & ~chosen
+
+    def _evaluate(self, u: Tensor) -> _Point:
+        prox = self._objective.prox
+        z = u if prox is None else prox(u, self._objective.step)
+        point = attempt(lambda z: Linearization(self._objective.value, z), z)
+        return _Point(u, z, point.value[:, :1], point.vjp(torch.ones_like(point.value)))
+
+    def _curvature(self) -> Curvature:
+        prox, step = self._objective.prox, self._objective.step
+        projection = prox and Linearization(lambda u: prox(u, step), self._point.u)
+        build = dense_curvature if self._options.is_dense(self._point.u) else krylov_curvature
+        return build(self.here, projection, step, self._options.eps)
+
+    def _noise(self, trial: _Point) -> Tensor:
+        """How much of a change in the objective may be rounding."""
+        old = self._point
+        sensitivity = ((old.gradient * old.z).abs() * (trial.z != old.z)).sum(1)
+        return 8 * self._options.eps * (old.value[:, 0].abs() + sensitivity)
+
+    def _change(self, trial: _Point, trusts_slopes: Tensor | bool = True) -> Tensor:
+        """By how much the objective is higher at `trial`. Where rounding hides that, the slopes tell."""
+        old = self._point
+        move = trial.z - old.z
+        change = (trial.value - old.value)[:, 0]
+        by_slopes = ((trial.gradient + old.gradient) * move).sum(1) / 2
+        change = torch.where((change.abs() <= self._noise(trial)) & trusts_slopes, by_slopes, change)
+        if self._objective.prox is not None:
+            change = change + self._penalty_change(trial, move)
+        return change.where(change.isfinite() & trial.gradient.isfinite().all(1), torch.inf)
+
+    def _penalty_change(self, trial: _Point, move: Tensor) -> Tensor:
+        """The change in h. The subgradient at the end bounds it, and is exact within a face. Across faces
+        the slopes of Moreau's envelope are integrated, which gives zero for a constraint."""
+        prox, step = self._objective.prox, self._objective.step
+        assert prox is not None
+        bound = ((trial.u - trial.z) * move).sum(1) / step
+        step = step * self._options.eps**0.25
+        midpoints = (torch.add(self._point.z, move, alpha=(k + 0.5) / 4) for k in range(4))
+        slopes = sum(z - prox(z, step) for z in midpoints) / (4 * step)
+        noise = 4 * self._options.eps * (trial.z * move).abs().sum(1) / step
+        return torch.minimum(bound, (slopes * move).sum(1) + noise)
+
+    def _search(self, curvature: Curvature, is_searching: Tensor) -> Tensor:
+        """Backtracks along Newton's step, or lengthens it while that pays. Returns the rows that moved."""
+        has_moved = torch.zeros_like(is_searching)
+        best = self._point
+        length = 1.0
+        for cut in _CUTS:
+            if not is_searching.any():
+                break
+            trial = self._evaluate(self._point.u + torch.where(is_searching[:, None], length * curvature.step, 0))
+            change = self._change(trial)
+            is_accepted = is_searching & (change < 1e-4 * length * curvature.slope.clamp_max(0))
+            if length == 1:  # A quadratic falls by half its slope. A fall well beyond that promises more.
+                trial = self._lengthen(trial, change, is_accepted & (change < 0.55 * curvature.slope))
+            best = trial.where(is_accepted, best)
+            has_moved |= is_accepted
+            length /= cut
+            is_searching = is_searching & ~is_accepted
+            is_searching &= ratio(length * curvature.step, self._options.eps * self._point.u.abs()) > 1
+        self._point = best
+        return has_moved
+
+    def _lengthen(self, best: _Point, change: Tensor, is_growing: Tensor) -> _Point:
+        for _ in range(4):
+            if not is_growing.any():
+                break
+            trial = self._evaluate(torch.where(is_growing[:, None], self._point.u.lerp(best.u, _GROWTH), best.u))
+            longer = self._change(trial)
+            is_growing = is_growing & (longer < change - self._noise(trial))
+            best = trial.where(is_growing, best)
+            change = longer
+        return best
+
+    def _proximal_search(self, is_searching: Tensor, has_moved: Tensor) -> Tensor:
+        """A proximal gradient step, which is what frees a constraint or a zero. Returns the rows in which it
+        changed u so much that Newton's step must be looked at again."""
+        prox, full_step = self._objective.prox, self._objective.step
+        if prox is None or not is_searching.any():
+            return torch.zeros_like(is_searching)
+        old = best = self._point
+        step = min(full_step, 4 * self._prox_step)
+        for _ in range(len(_CUTS)):
+            shifted = old.z - step * old.gradient
+            z = prox(shifted, step)
+            u = torch.where(is_searching[:, None], z + (shifted - z) * (full_step / step), old.u)
+            trial = self._evaluate(u)
+            is_accepted = is_searching & (self._change(trial) <= 0)
+            best = trial.where(is_accepted, best)
+            is_searching = is_searching & ~is_accepted & (ratio(z - old.z, 4 * self._options.eps * old.z.abs()) > 1)
+            if not is_searching.any():
+                break
+            step /= 4
+        self._prox_step = step
+        self._point = best.where(has_moved | (ratio(best.u - old.u, self.near(old.u)) > 1), old)
+        return (self._point.u != old.u).any(1)
+
+    def _poll(self, curvature: Curvature, is_polling: Tensor) -> Tensor:
+        """Looks for lower ground along the flattest directions. Returns the rows that found some."""
+        has_moved = torch.zeros_like(is_polling)
+        if not is_polling.any():
+            return has_moved
+        best = self._point
+        reach = self._extent.amax(1, True)
+        direction = curvature.flattest()
+        direction = (direction / direction.abs().amax(1, True)).nan_to_num(0.0) * reach.where(reach > 0, 1)
+        for length in (sign * length for length in _POLL_LENGTHS for sign in (1, -1)):
+            trial = self._evaluate(self._point.u + length * direction * is_polling[:, None])
+            margin = torch.where(curvature.is_saddle, 0, self._noise(trial) + curvature.rounding(trial.z))
+            is_lower = is_polling & (self._change(trial, curvature.is_saddle) < -margin)
+            best = trial.where(is_lower, best)
+            has_moved |= is_lower
+            is_polling = is_polling & ~is_lower
+            if not is_polling.any():
+                break
+        self._point = best
+        return has_moved

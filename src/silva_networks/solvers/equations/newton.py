@@ -1,0 +1,286 @@
+"""Damped Newton steps that depend on the scale of no equation and no unknown."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..products import Product
+from ..result import MAX_ITER, NON_FINITE, SINGULAR, STALLED
+from ..stopping import StoppingCriteria
+from .jacobians import DenseJacobian, Jacobian, KrylovJacobian, Linearization, probes, ratio
+from .progress import Progress, Steps
+
+DENSE_SIZE = 1024
+_DENSE_ELEMENTS = 1 << 26
+_CUTS = (2,) * 4 + (8,) * 36  # Of the step length, one after another.
+_PATIENCE = 60  # Damped steps. One that is cut a thousandfold counts as eight.
+_SLOWEST_REUSE = 0.6  # The contraction beyond which a Jacobian from elsewhere is of no use.
+
+
+@dataclass(frozen=True)
+class Options:
+    """How far and by which linear algebra to solve.
+
+    Attributes:
+        tol: For each unknown's error, relative to its size unless `is_relative` is false.
+        eps: The precision of the user's function.
+        dense_size: The most unknowns of a sample for which matrices are formed.
+        linear_budget: The most products of one matrix-free solve.
+        linear_tol: The relative residual of a matrix-free Newton step.
+        damping: The length from which each line search starts.
+        is_local: Whether a root far from the start would be the wrong one.
+    """
+
+    tol: float
+    is_relative: bool
+    eps: float
+    dense_size: int = DENSE_SIZE
+    linear_budget: int | None = None
+    linear_tol: float = 1e-3
+    damping: float = 1.0
+    is_local: bool = False
+
+    @staticmethod
+    def of(criteria: StoppingCriteria, **others: Any) -> Options:
+        return Options(criteria.tolerance, criteria.relative, criteria.eps, **others)
+
+    def is_dense(self, z: Tensor) -> bool:
+        size = z.shape[1]
+        return size <= self.dense_size and (size <= 64 or z.numel() * size <= _DENSE_ELEMENTS)
+
+    def jacobian(self, point: Linearization) -> Jacobian:
+        return DenseJacobian(point.matrix) if self.is_dense(point.z) else KrylovJacobian(point, self.linear_budget)
+
+
+def attempt(evaluate: Callable[[Tensor], Linearization], z: Tensor) -> Linearization:
+    """The function at a trial point, which is NaN if it refuses the point."""
+    try:
+        return evaluate(z)
+    except (torch.linalg.LinAlgError, ValueError):
+        return Linearization(lambda z: z * torch.nan, z)
+
+
+class Newton:
+    """One run of Newton's method on some `rows` of the batch, from the point `here`.
+
+    A step is accepted if the next correction, by the same Jacobian, is the smaller one (Deuflhard's
+    natural monotonicity). A Jacobian is kept for as long as that is quicker than making another.
+    With `shares`, one Jacobian serves all rows, and those that it does not suit are left open.
+    """
+
+    def __init__(
+        self,
+        function: Product,
+        here: Linearization,
+        rows: Tensor,
+        progress: Progress,
+        options: Options,
+        shares: bool = False,
+    ) -> None:
+        self.here = here
+        self.rows = rows
+        self._function = function
+        self._progress = progress
+        self._options = options
+        self._shares = shares
+        self._start = here
+        self._extent = here.z.abs()
+        self._is_open = here.value.isfinite().all(1)
+        self._is_stuck = torch.zeros_like(self._is_open)
+        self._is_noisy = self._is_stuck
+        self._hardship = torch.zeros_like(rows)
+        progress.finish(rows[~self._is_open], NON_FINITE)
+
+    def steps(self, limit: int) -> Steps:
+        self._linearize()
+        for _ in range(limit):
+            self._measure()
+            is_close = (self._excess <= 1) | self._is_noisy
+            is_moving = self._is_open & ~is_close
+            if self._progress.is_last_step or not is_moving.any():
+                self._settle(self._is_open & is_close)
+                is_moving = self._is_open
+                if not is_moving.any():
+                    return
+                if not self._is_fresh and not self._progress.is_last_step:
+                    self._linearize()
+                    self._measure()
+                # Towards a multiple root at zero the steps only shrink, so the rest of the way is one step.
+                has_vanished = self.here.z.abs() < 8 * self._options.eps**2 * self._extent
+                self._step = torch.where(has_vanished, -self.here.z, self._step)
+            if self._progress.is_last_step:
+                self._note(self._is_open, self.here.z)
+            self._progress.errors[self.rows[is_moving]] = self._errors()[is_moving]
+            yield
+            self._advance(is_moving)
+        self._give_up(self._is_open)
+
+    def _evaluate(self, z: Tensor) -> Linearization:
+        return attempt(lambda z: Linearization(self._function, z), z)
+
+    def _linearize(self) -> None:
+        self._is_fresh = True
+        if self._shares:
+            self.jacobian: Jacobian = DenseJacobian(self.here.shared_matrix())
+            self._give_up(self._is_open & ~self._resembles())
+        else:
+            self.jacobian = self._options.jacobian(self.here)
+        self._step = self._correction(self.here)
+
+    def _resembles(self) -> Tensor:
+        """The rows whose own Jacobian acts on a random vector much as the shared one does."""
+        transposed = self.jacobian.transposed()
+        weights = probes(1, self.here.z)[0] / self.jacobian.terms(torch.ones_like(self.here.z[:1]))
+        mismatch = self.here.vjp(weights.expand_as(self.here.z)) - transposed.times(weights)
+        return (ratio(mismatch, transposed.terms(weights.abs())) < 0.5) & (not self.jacobian.is_singular)
+
+    def _correction(self, point: Linearization) -> Tensor:
+        return self.jacobian.solve(-point.value, self._options.linear_tol)
+
+    def _measure(self) -> None:
+        """Sets how much error each unknown may have, and each row's correction in those units."""
+        tol, eps = self._options.tol, self._options.eps
+        magnitudes = self.here.z.abs()
+        self._extent = torch.maximum(self._extent, magnitudes)
+        self._scale = self.jacobian.scale(magnitudes)
+        # No relative test is ever met on the way to zero, so the last term ends that journey.
+        self._rounding = (2 * eps * self._scale).add_(self._extent, alpha=eps**2)
+        self._allowed = self._rounding + (tol * magnitudes if self._options.is_relative else tol)
+        self._excess = ratio(self._step, self._allowed)
+
+    def _errors(self) -> Tensor:
+        errors = self._excess * max(self._options.tol, self._options.eps)
+        return errors.clamp_max(1) if self._options.is_relative else errors
+
+    def _note(self, chosen: Tensor, z: Tensor) -> None:
+        self._progress.note(self.rows[chosen], z[chosen], self._errors()[chosen])
+
+    def _give_up(self, chosen: Tensor) -> None:
+        if not chosen.any():
+            return
+        self._progress.z[self.rows[chosen]] = self.here.z[chosen]
+        self._progress.finish(self.rows[chosen], MAX_ITER if self._shares else STALLED)
+        self._is_open = self._is_open & ~chosen
+
+    def _settle(self, is_close: Tensor) -> None:
+        """Finishes the rows whose small correction does mean that a root is near."""
+        is_root = is_close & self._is_confirmed(is_close)
+        # The last correction is free, but a start that is a solution already comes back as it is.
+        self._note(is_root, self.here.z + self._step if self._progress.has_moved else self.here.z)
+        self._progress.finish(self.rows[is_root])
+        self._is_open = self._is_open & ~is_root
+        if self._is_open.any():
+            has_no_step = (ratio(self._step, self._options.eps * self._scale) <= 0.5) | self._is_noisy
+            self._give_up(self._is_open & is_close & has_no_step & self._is_fresh)
+            self._is_noisy = torch.zeros_like(is_close)
+
+    def _is_confirmed(self, is_close: Tensor) -> Tensor:
+        """A correction is also small where the function is steep, or the Jacobian is stale or singular.
+        So each equation must be met to rounding, or be near enough to linear, well beyond the root that
+        the correction points at, for that root to exist."""
+        z, value = self.here.z, self.here.value.abs()
+        is_met = value <= (4 * self.jacobian.terms(self._rounding) if self._is_fresh and not self._shares else 0)
+        if (is_met.all(1) | ~is_close).all():
+            return is_close
+        reach = torch.maximum(4 * self._allowed + 64 * self._rounding, 8 * self._step.abs())
+        reach = torch.maximum(reach, 8 * ratio(self._step, self._scale).clamp_max(0.03)[:, None] * self._scale)
+        moved = torch.where(is_close[:, None], z + reach.copysign(self._step), z)
+        surprise = self._evaluate(moved).value - self.here.value - self.jacobian.times(moved - z)
+        expected = self.jacobian.terms(reach)
+        is_linear = (surprise.abs() <= 0.5 * expected) & (value <= 0.5 * expected)
+        return (is_met | is_linear).all(1)
+
+    def _advance(self, is_moving: Tensor) -> None:
+        if self._is_fresh:
+            self._give_up(is_moving & ~self._step.isfinite().all(1))
+        is_moving = is_moving & self._is_open
+        step = torch.where(is_moving[:, None], self._step, 0)
+        merit = self._merit(step)
+        before = merit(self.here, step)
+        trial = self._evaluate(torch.add(self.here.z, step, alpha=self._options.damping))
+        correction = self._guess(trial)
+        rate = (merit(trial, correction) / before).nan_to_num_(torch.inf, torch.inf)
+        is_own = self._is_fresh and not self._shares
+        is_refused = is_moving & ~(rate < 1 - self._options.damping * (0.1 if is_own else 1 - _SLOWEST_REUSE))
+        if not is_refused.any():
+            self.here = trial
+            self._step = correction
+            self._is_fresh = False
+            if not self._is_worth_keeping(rate, is_moving):
+                self._linearize()
+            return
+        self._is_noisy = self._is_noisy | (is_refused & self._is_within_noise(is_own))
+        is_failing = is_refused & ~self._is_noisy
+        length = torch.where(is_refused, 0, self._options.damping).to(step.dtype)
+        if self._is_fresh and is_failing.any():
+            length = self._backtrack(step, length, is_failing, lambda point: merit(point, self._guess(point)) <= before)
+        if (is_moving & (length > 0)).any():
+            self.here = self._evaluate(torch.addcmul(self.here.z, length[:, None], step))
+            self._step = self._guess(self.here)
+            self._is_fresh = False
+        if not self._is_fresh and (is_failing.any() or not self.jacobian.is_direct):
+            self._linearize()
+
+    def _guess(self, point: Linearization) -> Tensor:
+        """The correction at a trial point, where that is cheap."""
+        return self._correction(point) if self.jacobian.is_direct else self._step
+
+    def _merit(self, step: Tensor) -> Callable[[Linearization, Tensor], Tensor]:
+        """How far a point with a given correction is from the root. What is already within its tolerance
+        counts for nothing, so that the rounding of large unknowns cannot drown small ones."""
+        size = self.jacobian.scale(self.here.z.abs() + step.abs())
+        if not isinstance(self.jacobian, DenseJacobian):  # Another solve would double the cost of a step.
+            terms = self.jacobian.terms(size)
+            noise = self.jacobian.terms(self._rounding) / 8
+            return lambda point, _: _norm((point.value.abs() - noise).clamp_min(0), terms + 1e-3 * self.here.value.abs())
+        size = torch.maximum(size, self.jacobian.alike((step.abs() - self._allowed).clamp_min(0)) / 10)
+        slack = self._allowed / 2 * (self._excess > 1)[:, None]
+        return lambda _, correction: _norm((correction.abs() - slack).clamp_min(0), size)
+
+    def _is_worth_keeping(self, rate: Tensor, is_moving: Tensor) -> bool:
+        """Whether the steps still to go at this rate cost less than a new Jacobian and its quicker steps."""
+        if not self.jacobian.is_direct or self.jacobian.is_singular:
+            return False
+        samples, size = self.here.z.shape
+        price = size / 16 if self._shares else size / 4
+        if price < 1:
+            return False
+        remaining = ratio(self._step, self._allowed).log() / -rate.log()
+        is_slow = is_moving & ~((rate < _SLOWEST_REUSE) & (remaining < price + 2))
+        return not is_slow.any() or not (is_slow & ~self._is_within_noise(False)).any()
+
+    def _is_within_noise(self, is_own: bool) -> Tensor:
+        """For rows whose step has failed: whether it is so small that the function's rounding explains that."""
+        eps = self._options.eps
+        imbalance = ratio(self.here.value, self.jacobian.terms(self._rounding))
+        is_harmless = ratio(self._step, eps**0.5 * self._scale + 16 * eps * self._extent.clamp_min(1)) <= 1
+        if not is_own:
+            return is_harmless & (imbalance <= 128)
+        return is_harmless | ((imbalance <= 8) & (ratio(self._step, self._scale) <= 0.03))
+
+    def _backtrack(self, step: Tensor, length: Tensor, is_failing: Tensor, accepts: Callable[[Linearization], Tensor]) -> Tensor:
+        """The step length of each row. Those that find none, or have needed short ones too often, give up."""
+        trying = self._options.damping
+        for cut in _CUTS[:2] if self._shares else _CUTS:
+            trying /= cut
+            is_hopeless = is_failing & (ratio(trying * step, self._rounding) <= 1)
+            self._give_up(is_hopeless)
+            is_failing = is_failing & ~is_hopeless
+            if not is_failing.any():
+                break
+            is_accepted = is_failing & accepts(self._evaluate(self.here.z + trying * is_failing[:, None].to(step.dtype) * step))
+            length = length.masked_fill(is_accepted, trying)
+            self._hardship += is_accepted * (_PATIENCE // 3 if self._shares else 8 if trying < 1e-3 else 1)
+            is_failing = is_failing & ~is_accepted
+        self._give_up(self._is_open & (is_failing | (self._hardship > _PATIENCE)))
+        return length
+
+
+def _norm(values: Tensor, scale: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(values / scale.clamp_min(torch.finfo(values.dtype).tiny), dim=1)

@@ -1,0 +1,131 @@
+"""What `solve_qp` checks and tries, in which order, and the linear solve of its gradient."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ...gradients.jacobian import Jacobian
+from ..result import INFEASIBLE, MAX_ITER, SINGULAR, SolveRecord
+from .interior import InteriorPoint
+from .kkt import Program, Scaling, Solve, proximal_solver, refine
+from .progress import Progress, Steps
+from .projection import Projection
+
+
+class ProgramSearch:
+    """Tries the active-set method if P is positive definite, and interior points on whatever is left.
+
+    Args:
+        eps: The precision of the operands as they were given, by which P may fall short of convex.
+
+    Attributes:
+        progress: Its `z` holds each solution beside its multipliers.
+        sides: For each constraint 1 if its upper bound is active, −1 if its lower one is, and otherwise 0.
+    """
+
+    is_singular = False
+
+    def __init__(self, program: Program, eps: float, tol: float, budget: int | None) -> None:
+        _check_values(program)
+        factor, failed = torch.linalg.cholesky_ex(program.P.mT)
+        self._projection = None if failed.any() else Projection(program, factor)
+        self._program = program if self._projection else program._replace(P=_convex(program.P, eps))
+        self._tol = tol
+        self.sides = torch.zeros_like(program.lower)
+        self.progress = Progress(torch.cat((torch.zeros_like(program.q), self.sides), 1), budget)
+        self._hard = self.sides.new_empty(0, dtype=torch.long)
+
+    def run(self) -> SolveRecord:
+        record = self.progress.run(self._search(), "active-set")
+        if len(self._hard):
+            record.solver = "interior-point"
+        return record
+
+    def _search(self) -> Steps:
+        progress = self.progress
+        if self._projection:
+            yield from self._projection.steps(progress, self.sides, self._tol)
+        _, _, _, lower, upper = self._program
+        progress.finish(~(upper - lower >= 0).all(1), INFEASIBLE)
+        self._hard = rows = progress.rows_with(MAX_ITER)
+        if not len(rows):
+            return
+        program = Program(*(part.expand(len(rows), *part.shape[1:]) for part in self._program.take(rows)))
+        self._scaling = Scaling.of(program)
+        self._scaled = self._scaling.apply(program)
+        method = InteriorPoint(self._scaled, self._tol)
+        for _ in method.steps():
+            self._adopt(method, rows)
+            yield
+        self._adopt(method, rows)
+        progress.evaluations += method.progress.evaluations
+
+    def _adopt(self, method: InteriorPoint, rows: Tensor) -> None:
+        found = method.progress
+        self.progress.note(rows, found.z * self._scaling.unknowns, found.errors)
+        is_new = found.codes != self.progress.codes[rows]
+        self.progress.finish(rows[is_new], found.codes[is_new])
+        # An equality counts as the bound that its multiplier pushes against.
+        dual = found.z[:, self._program.q.shape[1] :]
+        self.sides[rows] = torch.where(dual < 0, -method.sides.abs(), method.sides)
+
+    def estimate(self, rhs: Tensor, transposed: bool) -> Tensor:
+        return self._solve(rhs)[0]
+
+    def terms(self, x: Tensor, rhs: Tensor) -> Tensor:
+        return torch.full_like(x[:, :1], torch.inf)  # No one else can use the unknowns of a trusted map.
+
+    def steps(self, jacobian: Jacobian, rhs: Tensor, transposed: bool, tol: float, progress: Progress) -> Steps:
+        progress.z, progress.errors = self._solve(rhs)
+        progress.finish(slice(None))
+        progress.finish(~(progress.errors < 1e-7), SINGULAR)
+        yield from ()
+
+    def _solve(self, rhs: Tensor) -> tuple[Tensor, Tensor]:
+        """With the symmetric Jacobian of the optimality conditions. Also returns the relative residuals."""
+        variables = self._program.q.shape[1]
+        a, b = rhs.tensor_split([variables], 1)
+        solution = torch.cat(self._projection.solve(a, b), 1) if self._projection else torch.zeros_like(rhs)
+        residuals = torch.zeros_like(rhs[:, 0])
+        if len(rows := self._hard):
+            units = self._scaling.unknowns
+            scaled = (rhs[rows] * units * self._scaling.cost).tensor_split([variables], 1)
+            *parts, residuals[rows] = refine(self._scaled, self.sides[rows] != 0, self._proximal, *scaled, *map(torch.zeros_like, scaled))
+            solution[rows] = torch.cat(parts, 1) * units
+        solution[:, variables:] += b * (self.sides == 0)
+        return solution, residuals
+
+    @cached_property
+    def _proximal(self) -> Solve:
+        return proximal_solver(self._scaled, self.sides[self._hard] != 0)
+
+
+def _check_values(program: Program) -> None:
+    P, q, A, lower, upper = program
+    if (P.sum() + q.sum() + A.sum() + lower.clamp(0, 1).sum() + upper.clamp(0, 1).sum()).isfinite():
+        return
+    for name, part in program._asdict().items():
+        is_bound = name in ("lower", "upper")
+        if part.isnan().any() or (not is_bound and part.isinf().any()):
+            raise ValueError(f"{name} has {'NaN' if is_bound else 'NaN or infinite'} entries. Only bounds may be infinite.")
+
+
+def _convex(P: Tensor, eps: float) -> Tensor:
+    """P without the negative eigenvalues that rounding gave it."""
+    diagonal = P.diagonal(dim1=1, dim2=2).abs()
+    sizes = torch.maximum(diagonal, eps**0.5 * P.abs().amax((1, 2))[:, None]).sqrt()
+    sizes = sizes.where(sizes > 0, 1)
+    units = sizes[:, :, None] * sizes[:, None]
+    values = torch.linalg.eigvalsh(P / units)
+    if len(samples := (values[:, 0] < -max(8 * eps, 1e-11) * values[:, -1].clamp_min(1)).nonzero()[:, 0]):
+        raise ValueError(
+            f"P must be positive semidefinite, but the program is not convex: sample {int(samples[0])} has "
+            f"the eigenvalue {float(torch.linalg.eigvalsh(P[samples[0]])[0]):.3g}. Write P as M @ M.mT."
+        )
+    if values.min() > -1e-13:
+        return P
+    values, vectors = torch.linalg.eigh(P / units)
+    return P - (vectors * values.clamp_max(0)[:, None] @ vectors.mT) * units
