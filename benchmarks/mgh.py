@@ -88,7 +88,9 @@ def powell_singular(x):
 
 def wood(x):
     a, b, c, d = x
-    return _join(10 * (b - a**2), 1 - a, 90**0.5 * (d - c**2), 1 - c, 10**0.5 * (b + d - 2), (b - d) / 10**0.5)
+    return _join(
+        10 * (b - a**2), 1 - a, 90**0.5 * (d - c**2), 1 - c, 10**0.5 * (b + d - 2), (b - d) / 10**0.5
+    )
 
 
 def kowalik_osborne(x):
@@ -260,7 +262,10 @@ _SQUARE = (
 )
 EQUATIONS = {
     **{name: RESIDUALS[name][:2] for name in _SQUARE.split()},
-    **{name: (_stationarity(RESIDUALS[name][0]), RESIDUALS[name][1]) for name in ("wood", "variably-dimensioned")},
+    **{
+        name: (_stationarity(RESIDUALS[name][0]), RESIDUALS[name][1])
+        for name in ("wood", "variably-dimensioned")
+    },
     **{f"watson-{n}": (_stationarity(watson), _full((n,), 0)) for n in (6, 9)},
     **{f"chebyquad-{n}": (chebyquad, _grid(n)) for n in range(5, 10)},  # With 8 it has no root.
     **{f"brown-almost-linear-{n}": (brown_almost_linear, _full((n,), 0.5)) for n in (10, 30, 40)},

@@ -37,8 +37,8 @@ from .datasets.transport import make_graph_transport_dataset as make_graph_trans
 from .datasets.transport import make_monotone_chain_dataset as make_monotone_chain_dataset
 from .diagnostics import Diagnosis as Diagnosis
 from .diagnostics import diagnose as diagnose
-from .families.dae import SILVADAEOutput as SILVADAEOutput
-from .families.dae import SILVAImplicitDAEStep as SILVAImplicitDAEStep
+from .families.dae.model import SILVADAEOutput as SILVADAEOutput
+from .families.dae.model import SILVAImplicitDAEStep as SILVAImplicitDAEStep
 from .families.delta.cache import SILVADeltaOperator as SILVADeltaOperator
 from .families.delta.cache import SILVADeltaOperatorStats as SILVADeltaOperatorStats
 from .families.delta.model import SILVADeltaEquilibrium as SILVADeltaEquilibrium
@@ -122,10 +122,14 @@ from .operators.imaging import periodic_blur as periodic_blur
 from .operators.imaging import poisson_kl as poisson_kl
 from .operators.propagation import silva_normalized_gram as silva_normalized_gram
 from .solvers.config import SolverConfig as SolverConfig
+from .solvers.minima import minimize as minimize
+from .solvers.programs import QPResult as QPResult
+from .solvers.programs import solve_qp as solve_qp
 from .solvers.recorder import SolveRecorder as SolveRecorder
 from .solvers.result import ConvergenceError as ConvergenceError
 from .solvers.result import ConvergenceWarning as ConvergenceWarning
 from .solvers.result import SolverResult as SolverResult
+from .solvers.roots import solve_root as solve_root
 from .solvers.solve import solve_equilibrium as solve_equilibrium
 from .tasks.catalog import TaskError as TaskError
 from .tasks.user.prediction import Run as Run

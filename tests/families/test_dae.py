@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from silva_networks import ConvergenceError, ConvergenceWarning, SILVAImplicitDAEStep, make_linear_dae_dataset
-from silva_networks.operators.tableaus import collocation_tableau
+from silva_networks.families.dae.tableaus import collocation_tableau
 from silva_networks.tasks.builtin import power_network
 
 LINEAR_SOLVERS = ["dense", "gmres"]

@@ -29,13 +29,14 @@ class Transforms:
         example: A (rows, size) matrix that has every `vmap` dimension on which the solve depends.
 
     Attributes:
+        rows: Of the matrices that `lift` gives.
         reverse: How many reverse-mode transforms are active.
         forward: How many forward-mode ones.
         is_tracked: Whether ordinary autograd, beneath them all, follows the example.
     """
 
     def __init__(self, example: Tensor) -> None:
-        self._rows = len(example)
+        self.rows = len(example)
         self.is_tracked = unwrapped(example).requires_grad
         active = pyfunctorch.retrieve_all_functorch_interpreters()  # The outermost first.
         kinds = [transform.key() for transform in active]
@@ -67,7 +68,7 @@ class Transforms:
     def lift(self, rows: Tensor) -> Tensor:
         """Ordinary rows as the matrix that the transforms see."""
         with torch._C._DisableFuncTorch():
-            matrix = rows.reshape(*self._vmap_sizes.values(), self._rows, rows.shape[-1])
+            matrix = rows.reshape(*self._vmap_sizes.values(), self.rows, rows.shape[-1])
         for level in self._vmap_sizes:
             matrix = _functorch._add_batch_dim(matrix, 0, level)
         return matrix

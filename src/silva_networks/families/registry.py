@@ -161,7 +161,7 @@ FAMILIES = (
     ),
     Family(
         "silva_implicit_dae_step",
-        "dae:SILVAImplicitDAEStep",
+        "dae.model:SILVAImplicitDAEStep",
         "an implicit Runge-Kutta step of ẏ = f(y, z), 0 = g(y, z)",
         aliases=("dae_pinn", "implicit_rk_dae"),
         scaled=lambda _: {"linear_solver": "gmres"},

@@ -20,7 +20,6 @@ from .._torch.graph import GradientRouter, leaves_of
 from .._torch.modes import full_precision, is_batched
 from .._torch.saving import Activations, is_saving_hooked
 from .._torch.transforms import Transforms, over_legacy_vmap
-from ..solvers.loop import Outcome
 from ..solvers.products import Evaluation, Product
 from ..solvers.task import Task
 from .inverse import Inverse
@@ -52,28 +51,29 @@ class _Step:
     function: Product | None = None
 
 
-def attach_implicit(task: Task, outcome: Outcome, inverse: Inverse) -> Tensor:
-    """The packed solution, with derivatives that are exact to `inverse.order` if the inverse is exact."""
+def attach_implicit(task: Task, z: Tensor, inverse: Inverse, known: Evaluation | None = None) -> Tensor:
+    """The packed solution, with derivatives that are exact to `inverse.order` if the inverse is exact.
+    `known` is an evaluation at `z` that autograd has recorded, if there is one."""
     if task.transforms:
-        return _attach_in_transforms(task, task.transforms, outcome.z, inverse)
+        return _attach_in_transforms(task, task.transforms, z, inverse)
     function = task.function
     activations = Activations() if is_saving_hooked() else None
     step = _Step(inverse, order=inverse.order, activations=activations)
     with activations or nullcontext():
-        known = outcome.system.recorded_at(outcome.z) or Evaluation.of(function, outcome.z, tracked=True)
+        known = known or Evaluation.of(function, z, tracked=True)
         is_used = next(leaves_of(known.output, known.point), None) is not None
         if task.problem.trusted and activations is None:
             step = replace(step, function=function)
-            return _Correction.apply(*known, None, step) if is_used else outcome.z
+            return _Correction.apply(*known, None, step) if is_used else z
         start = None if task.problem.trusted else task.layout.pack(task.given_start)
         has_tracked_start = start is not None and start.requires_grad
         if not known.point.requires_grad and (is_used or has_tracked_start):
-            known = Evaluation.of(function, outcome.z, tracked=True)
+            known = Evaluation.of(function, z, tracked=True)
         if has_tracked_start and inverse.is_singular(Jacobian(*known)):
-            point = _following(outcome.z, start)
+            point = _following(z, start)
             known = Evaluation(point, function(point))
         elif not is_used:
-            return outcome.z
+            return z
         known = _repeat(function, known, inverse)
     return _Correction.apply(*known, None, step)
 
@@ -126,7 +126,7 @@ class _Correction(Function):
         # The axes that only hold more right-hand sides go first.
         extra = [axis for axis, differs in enumerate(step.vmap_axes) if not differs]
         front = list(range(len(extra)))
-        rhs = (b - a).movedim(extra, front)
+        rhs = (b if step.inverse.takes_residual else b - a).movedim(extra, front)
         stack = rhs.reshape(rhs.shape[: len(extra)].numel(), *step.jacobian.point.shape)
         solved = step.inverse.apply_to_each(step.jacobian, stack, step.transposed)
         return a + solved.view(rhs.shape).movedim(front, extra)
@@ -148,7 +148,7 @@ class _Correction(Function):
             return *_pull_back_own(ctx, grad), None, None
         assert grad is not None
         v = _multiply(grad, ctx.saved_tensors[0], replace(step, transposed=not step.transposed))
-        return grad - v, v, None, None
+        return _direct_part(step, grad, v), v, None, None
 
     @staticmethod
     def jvp(ctx: Any, a: Tensor, b: Tensor, *_: object) -> Tensor:
@@ -163,6 +163,11 @@ class _Correction(Function):
         differs = axes[2] is not None
         solution = solution.movedim(axes[2], 0) if differs else solution
         return _Correction.apply(a, b, solution, replace(step, vmap_axes=(differs, *step.vmap_axes))), 0
+
+
+def _direct_part(step: _Step, grad: Tensor, v: Tensor) -> Tensor:
+    """The gradient of a correction's first input, given that of its second, `v`."""
+    return grad if step.inverse.takes_residual else grad - v
 
 
 def _multiply(rhs: Tensor, solution: Tensor | None, step: _Step, is_zero: bool = False) -> Tensor:
@@ -203,7 +208,7 @@ def _pull_back_own(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor
         inverse.note_solution(v)
     if recording and step.order:
         v = v + _OrderLimit.apply(output, step.order - 1)
-    return (None if point.is_leaf else grad - v), v
+    return (None if point.is_leaf else _direct_part(step, grad, v)), v
 
 
 def _pull_back_by_calling_again(step: _Step, recorded: Evaluation, grad: Tensor) -> Tensor:

@@ -39,8 +39,9 @@ class Inverse(ABC):
     """
 
     is_exact = False
+    takes_residual = False  # The task's function gives f(z) − z itself, as the equations of a root do.
 
-    def __init__(self, task: Task, outcome: Outcome, result: SolverResult) -> None:
+    def __init__(self, task: Task, outcome: Outcome | None, result: SolverResult) -> None:
         config = task.config
         tol = config.tol if config.backward_tol is None else config.backward_tol
         is_relative = config.backward_stop_mode == "relative"

@@ -73,7 +73,9 @@ class Implicit(GradientMode):
         return task.uses_autograd
 
     def attach(self, task: Task, outcome: Outcome, result: SolverResult) -> Tensor:
-        return attach_implicit(task, outcome, self.inverse(task, outcome, result))
+        return attach_implicit(
+            task, outcome.z, self.inverse(task, outcome, result), outcome.system.recorded_at(outcome.z)
+        )
 
     def attach_kept(self, task: Task, step: int, state: Tensor) -> Tensor:
         """The iterate itself, with only the gradient of the phantom steps."""

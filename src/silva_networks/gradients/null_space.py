@@ -48,7 +48,7 @@ class NullSpace:
     def exists(self) -> bool:
         """Whether any of a random vector survives the products."""
         criteria = StoppingCriteria(1e-5, False, None, self._layout.eps)
-        limit = self._solve(self._product, self._noise(self._jacobian.point), criteria).z
+        limit = self._solve(self._product, _noise(self._jacobian.point), criteria).z
         return bool((limit.norm(dim=1) > 3e-4).any())
 
     def split(self, rhs: Tensor, scale: Tensor, start: Tensor) -> tuple[Tensor, Tensor, float] | None:
@@ -87,22 +87,9 @@ class NullSpace:
         drift = (w * moved).sum(1).abs()
         allowed = self._slack * moved.norm(dim=1) + usual_noise(self._layout.eps) * start.norm(dim=1)
         is_conserved = drift <= allowed * length
-        return bool((is_conserved | is_faint | is_rounding).all()) and self._reaches_no_parameter(w)
-
-    def _reaches_no_parameter(self, w: Tensor) -> bool:
-        """Compares each leaf's gradient with that from a random vector of the same size."""
-        point = self._jacobian.point
-        output = self._jacobian.output
-        leaves = list(leaves_of(output, point))
-        if not leaves:
-            return True
-        reference = self._noise(w) * w.norm(dim=1, keepdim=True) / w.shape[1] ** 0.5
-        with point.register_hook(lambda grad: None if grad is None else torch.zeros_like(grad)):
-            found, typical = (
-                torch.autograd.grad(output, leaves, v, retain_graph=True, materialize_grads=True)
-                for v in (w, reference)
-            )
-        return all(a.norm() <= self._slack * b.norm() for a, b in zip(found, typical, strict=True))
+        return bool((is_conserved | is_faint | is_rounding).all()) and reaches_no_parameter(
+            self._jacobian, w, self._slack
+        )
 
     def _solve(
         self, product: Product, start: Tensor, criteria: StoppingCriteria, offset: Tensor | float = 0.0
@@ -110,6 +97,22 @@ class NullSpace:
         problem = Problem(lambda v: product(v) + offset, start, linear=product, trusted=True)
         return iterate(System(problem, self._layout.with_rows(len(start))), "auto", self._config, criteria)
 
-    @staticmethod
-    def _noise(like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(like)
+
+def reaches_no_parameter(jacobian: Jacobian, w: Tensor, slack: float) -> bool:
+    """Compares each leaf's gradient from the cotangent `w` with that from a random vector of its size."""
+    point = jacobian.point
+    output = jacobian.output
+    leaves = list(leaves_of(output, point))
+    if not leaves:
+        return True
+    reference = _noise(w) * w.norm(dim=1, keepdim=True) / w.shape[1] ** 0.5
+    with point.register_hook(lambda grad: None if grad is None else torch.zeros_like(grad)):
+        found, typical = (
+            torch.autograd.grad(output, leaves, v, retain_graph=True, materialize_grads=True)
+            for v in (w, reference)
+        )
+    return all(a.norm() <= slack * b.norm() for a, b in zip(found, typical, strict=True))
+
+
+def _noise(like: Tensor) -> Tensor:
+    return torch.randn(like.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(like)

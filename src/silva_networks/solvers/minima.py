@@ -134,7 +134,9 @@ class _Minimum:
         self._start = task.lower(task.layout.pack(task.problem.start))
         task.equations = self._equations
         with task.searching():
-            self.search = Search(partial(self._on, None), self._start, Options.of(task.criteria), task.config.max_iter)
+            self.search = Search(
+                partial(self._on, None), self._start, Options.of(task.criteria), task.config.max_iter
+            )
 
     def steps(self) -> Steps:
         if self._prox is None:
@@ -190,7 +192,9 @@ class _Minimum:
         def prox(u: Tensor, step: float) -> Tensor:
             return self._on(partial(self._project, step=step), rows)(u)
 
-        return Objective(self._on(self._value, rows), self._on(None, rows), prox if self._prox else None, self._step)
+        return Objective(
+            self._on(self._value, rows), self._on(None, rows), prox if self._prox else None, self._step
+        )
 
     def _natural_step(self, z: Tensor, rows: Tensor) -> float:
         """The inverse of a curvature halfway between the extremes. The minimum does not depend on the step,

@@ -90,18 +90,25 @@ def solve_qp(
     def shaped(result: SolverResult, rows: Tensor, batch: tuple[int, ...]) -> QPResult:
         z = rows[:, :variables].reshape(*batch, variables)
         dual = rows[:, variables : variables + constraints].reshape(*batch, constraints)
-        return QPResult(**vars(result) | {"z": z.to(q.device, dtype, copy=True), "dual": dual.to(q.device, dtype, copy=True)})
+        return QPResult(
+            **vars(result)
+            | {"z": z.to(q.device, dtype, copy=True), "dual": dual.to(q.device, dtype, copy=True)}
+        )
 
     with EquationTask.open(problem, replace(resolve_config(config), anderson_batch_dims=None)) as task:
         plain = Program(*(_lowered(task, part, len(start)) for part in program))
         with task.searching():
-            search = ProgramSearch(plain, torch.finfo(dtype).eps, task.config.tol or 1e-10, task.config.max_iter)
+            search = ProgramSearch(
+                plain, torch.finfo(dtype).eps, task.config.tol or 1e-10, task.config.max_iter
+            )
             record = search.run()
         task.problem = replace(task.problem, args=(*task.problem.args[:-1], task.lifted(search.sides)))
         try:
             result = task.finish(record, search.progress.z, lambda: search)
         except ConvergenceError as error:
-            error.result = shaped(error.result, search.progress.z, (len(search.sides),) if task.transforms else batch)
+            error.result = shaped(
+                error.result, search.progress.z, (len(search.sides),) if task.transforms else batch
+            )
             raise
     return shaped(result, result.z, batch)
 
@@ -140,7 +147,10 @@ def _batched(
     if dtype.is_complex:
         raise TypeError(f"A quadratic program must be real; got {dtype}.")
     device = torch.device("cpu") if q.is_mps else q.device  # MPS has no float64.
-    bounds = [_bound("lower", lower, -torch.inf, constraints, device), _bound("upper", upper, torch.inf, constraints, device)]
+    bounds = [
+        _bound("lower", lower, -torch.inf, constraints, device),
+        _bound("upper", upper, torch.inf, constraints, device),
+    ]
     P, q, A = (part.to(device).double() for part in (P, q, A))
     shapes = [P.shape[:-2], q.shape[:-1], A.shape[:-2], bounds[0].shape[:-1], bounds[1].shape[:-1]]
     try:
@@ -155,16 +165,24 @@ def _batched(
 
     def matrices(part: Tensor) -> Tensor:
         shape = part.shape[-2:]
-        return part.reshape(1, *shape) if part.shape[:-2].numel() == 1 else part.expand(*batch, *shape).reshape(samples, *shape)
+        return (
+            part.reshape(1, *shape)
+            if part.shape[:-2].numel() == 1
+            else part.expand(*batch, *shape).reshape(samples, *shape)
+        )
 
     q, lower, upper = (part.expand(*batch, -1).reshape(samples, part.shape[-1]) for part in (q, *bounds))
     program = Program(matrices((P + P.mT) / 2), q, matrices(A), lower, upper)
     return program, batch, dtype if dtype.is_floating_point else torch.get_default_dtype()
 
 
-def _bound(name: str, value: Tensor | float | None, default: float, constraints: int, device: torch.device) -> Tensor:
+def _bound(
+    name: str, value: Tensor | float | None, default: float, constraints: int, device: torch.device
+) -> Tensor:
     if value is None or isinstance(value, int | float):
-        return torch.full((constraints,), default if value is None else value, dtype=torch.float64, device=device)
+        return torch.full(
+            (constraints,), default if value is None else value, dtype=torch.float64, device=device
+        )
     if isinstance(value, Tensor) and value.ndim == 0:
         value = value.expand(constraints)
     check_shape(name, value, "...", constraints)

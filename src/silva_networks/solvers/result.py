@@ -13,8 +13,20 @@ from torch import Tensor
 
 from .._torch import pytree
 
-STATUSES = ("converged", "max_iter", "stalled", "diverged", "non-finite", "singular", "unrepeatable")
-CONVERGED, MAX_ITER, STALLED, DIVERGED, NON_FINITE, SINGULAR, UNREPEATABLE = range(len(STATUSES))
+STATUSES = (
+    "converged",
+    "max_iter",
+    "stalled",
+    "diverged",
+    "non-finite",
+    "singular",
+    "unrepeatable",
+    "infeasible",
+    "unbounded",
+)
+CONVERGED, MAX_ITER, STALLED, DIVERGED, NON_FINITE, SINGULAR, UNREPEATABLE, INFEASIBLE, UNBOUNDED = range(
+    len(STATUSES)
+)
 
 # What the solver saw, and then what may help.
 _REMEDIES = {
@@ -29,6 +41,8 @@ _REMEDIES = {
     "rescale the problem, or use float64",
     UNREPEATABLE: "two calls of the map at one state gave different values; pass in whatever it keeps or "
     "draws between calls, such as a cache, a counter or NumPy's random numbers",
+    INFEASIBLE: "no z meets all the constraints; check the bounds, or add slack variables with a penalty",
+    UNBOUNDED: "the cost falls for ever along some direction; bound it, or make P positive definite",
 }
 _PRESET_ADVICE = (
     "To train a module that may not converge, use SolverConfig.for_training(). diagnose() tells more."
@@ -93,8 +107,8 @@ class SolveRecord:
 
     @property
     def status(self) -> tuple[str, ...]:
-        """Each sample's outcome: converged, max_iter, stalled, diverged, non-finite, singular or
-        unrepeatable."""
+        """Each sample's outcome: converged, max_iter, stalled, diverged, non-finite, singular,
+        unrepeatable, or for a quadratic program infeasible or unbounded."""
         return tuple(STATUSES[code] for code in self._codes)
 
     @property
@@ -174,16 +188,19 @@ class ConvergenceWarning(RuntimeWarning):
     """
 
 
-def report_failure(result: SolverResult, direction: str, on_failure: str | None) -> None:
+def report_failure(
+    result: SolverResult, direction: str, on_failure: str | None, remedies: dict[int, str] | None = None
+) -> None:
+    """Raises or warns. `remedies` replace the advice for fixed points, where the problem is another kind."""
     if result.converged or on_failure == "ignore":
         return
+    advice = _REMEDIES | (remedies or {})
+    preset = "" if remedies else _PRESET_ADVICE
     codes = np.unique(result._codes[result._codes != CONVERGED]).tolist()
     if on_failure is None and codes == [MAX_ITER]:
         # No figures in the text, so that Python shows it once and not at every training step.
         budget = "max_iter" if direction == "forward" else "backward_max_iter"
-        message = (
-            f"The {direction} solve did not converge within {budget}: {_REMEDIES[MAX_ITER]}. {_PRESET_ADVICE}"
-        )
+        message = f"The {direction} solve did not converge within {budget}: {advice[MAX_ITER]}. {preset}"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return
     lines = [
@@ -194,9 +211,9 @@ def report_failure(result: SolverResult, direction: str, on_failure: str | None)
         samples = np.flatnonzero(result._codes == code)
         listed = ", ".join(map(str, samples[:8])) + (", ..." if len(samples) > 8 else "")
         count = f"{len(samples)} of {len(result._codes)} samples"
-        lines.append(f"  {STATUSES[code]}, {count} [{listed}]: {_REMEDIES[code]}.")
-    if set(codes) & {MAX_ITER, STALLED, DIVERGED, SINGULAR}:
-        lines.append(_PRESET_ADVICE)
+        lines.append(f"  {STATUSES[code]}, {count} [{listed}]: {advice[code]}.")
+    if preset and set(codes) & {MAX_ITER, STALLED, DIVERGED, SINGULAR}:
+        lines.append(preset)
     if on_failure != "warn":
         raise ConvergenceError("\n".join(lines), result)
     warnings.warn("\n".join(lines), ConvergenceWarning, stacklevel=2)

@@ -38,6 +38,8 @@ class Task:
         given_start: The start as the caller gave it, with its graph.
     """
 
+    remedies: dict[int, str] | None = None  # For `report_failure`.
+
     def __init__(self, problem: Problem, config: SolverConfig) -> None:
         # `config` can lower `batch_dims`, but not raise it.
         limit = config.anderson_batch_dims
@@ -120,8 +122,7 @@ class Task:
         outcome = iterate(self._system(can_cut, records), solver, self.config, self.criteria, keep_at)
         if NON_FINITE in outcome.record._codes and not self.problem.trusted and self._pin_infinities():
             outcome = iterate(self._system(False, records), solver, self.config, self.criteria, keep_at)
-        if not self._repeats:
-            outcome.record._codes[outcome.record._codes != NON_FINITE] = UNREPEATABLE
+        self._mark_unrepeatable(outcome.record)
         return outcome
 
     def lifted(self, rows: Tensor) -> Tensor:
@@ -133,8 +134,12 @@ class Task:
         result = SolverResult(**vars(record), z=z)
         for recorder in active_recorders():
             recorder._note_forward(self._solved or self, result)
-        report_failure(result, "forward", self.config.on_failure)
+        report_failure(result, "forward", self.config.on_failure, self.remedies)
         return result
+
+    def _mark_unrepeatable(self, record: SolveRecord) -> None:
+        if not self._repeats:
+            record._codes[record._codes != NON_FINITE] = UNREPEATABLE
 
     def _layout_of(self, state: State) -> Layout:
         index = self.problem.sample_index

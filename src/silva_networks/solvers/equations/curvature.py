@@ -35,7 +35,9 @@ class Curvature(NamedTuple):
     rounding: Product
 
 
-def dense_curvature(here: Linearization, projection: Linearization | None, step: float, eps: float) -> Curvature:
+def dense_curvature(
+    here: Linearization, projection: Linearization | None, step: float, eps: float
+) -> Curvature:
     """From the Hessian as a matrix. `here` is the gradient, or the normal map if there is a `projection`."""
     hessian, gradient = here.matrix, here.value
     if projection is not None:
@@ -69,7 +71,9 @@ def dense_curvature(here: Linearization, projection: Linearization | None, step:
     )
 
 
-def _by_eigenvalues(scaled: Tensor, gradient: Tensor, scale: Tensor, z: Tensor, eps: float) -> tuple[Tensor, ...]:
+def _by_eigenvalues(
+    scaled: Tensor, gradient: Tensor, scale: Tensor, z: Tensor, eps: float
+) -> tuple[Tensor, ...]:
     """The step with each eigenvalue's magnitude, a mix of the flattest directions, and whether one curves down."""
     values, vectors = torch.linalg.eigh(scaled)
     slopes = times(vectors.mT, gradient * scale)
@@ -87,10 +91,19 @@ def _by_eigenvalues(scaled: Tensor, gradient: Tensor, scale: Tensor, z: Tensor, 
     newton = newton * torch.where(is_unlimited, longest.clamp_max(1), 1)
     is_saddle = values[:, 0] < -(eps**0.5)
     is_low = values <= torch.where(is_saddle, values[:, 0] / 2, eps**0.5)[:, None]
-    return newton, times(vectors, is_low * probes(1, z)[0] * torch.linspace(1, 0.5, z.shape[1]).to(z)), is_saddle
+    return (
+        newton,
+        times(vectors, is_low * probes(1, z)[0] * torch.linspace(1, 0.5, z.shape[1]).to(z)),
+        is_saddle,
+    )
+
 
 DAMP = 1.0
-def krylov_curvature(here: Linearization, projection: Linearization | None, step: float, eps: float) -> Curvature:
+
+
+def krylov_curvature(
+    here: Linearization, projection: Linearization | None, step: float, eps: float
+) -> Curvature:
     """From Hessian products, by conjugate gradients."""
     gradient = here.value if projection is None else projection.vjp(here.value)
     # The reduced Hessian DᵀJ is symmetric, so it is also JᵀD, which needs only backward passes.
@@ -121,7 +134,9 @@ def krylov_curvature(here: Linearization, projection: Linearization | None, step
     )
 
 
-def _conjugate_gradients(product: Product, rhs: Tensor, tol: float, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def _conjugate_gradients(
+    product: Product, rhs: Tensor, tol: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the solution, the search direction of least curvature, and that curvature. A row stops at a
     direction that does not curve up, after one step along it."""
     size = rhs.abs().amax(1, True).clamp_min(torch.finfo(rhs.dtype).tiny)

@@ -66,7 +66,9 @@ class Descent:
         here: The equations at the latest iterate.
     """
 
-    def __init__(self, objective: Objective, start: Tensor, rows: Tensor, progress: Progress, options: Options) -> None:
+    def __init__(
+        self, objective: Objective, start: Tensor, rows: Tensor, progress: Progress, options: Options
+    ) -> None:
         self._objective = objective
         self._rows = rows
         self._progress = progress
@@ -96,7 +98,9 @@ class Descent:
             has_moved |= self._proximal_search(self._is_open, has_moved)
             has_moved |= self._poll(curvature, self._is_open & ~has_moved & (is_doubtful | ~is_resting))
             self._fail(self._is_open & ~has_moved & curvature.is_saddle, STALLED)
-            self._fail(has_moved & ~(self._point.z.abs().amax(1) < torch.finfo(length.dtype).max ** 0.45), DIVERGED)
+            self._fail(
+                has_moved & ~(self._point.z.abs().amax(1) < torch.finfo(length.dtype).max ** 0.45), DIVERGED
+            )
             self._is_open &= has_moved
             self._progress.note(self._rows, before.u, length * self._options.eps ** (1 / 3))
             if not has_moved.any():
@@ -164,7 +168,9 @@ class Descent:
         for cut in _CUTS:
             if not is_searching.any():
                 break
-            trial = self._evaluate(self._point.u + torch.where(is_searching[:, None], length * curvature.step, 0))
+            trial = self._evaluate(
+                self._point.u + torch.where(is_searching[:, None], length * curvature.step, 0)
+            )
             change = self._change(trial)
             is_accepted = is_searching & (change < 1e-4 * length * curvature.slope.clamp_max(0))
             if length == 1:  # A quadratic falls by half its slope. A fall well beyond that promises more.
@@ -181,7 +187,9 @@ class Descent:
         for _ in range(4):
             if not is_growing.any():
                 break
-            trial = self._evaluate(torch.where(is_growing[:, None], self._point.u.lerp(best.u, _GROWTH), best.u))
+            trial = self._evaluate(
+                torch.where(is_growing[:, None], self._point.u.lerp(best.u, _GROWTH), best.u)
+            )
             longer = self._change(trial)
             is_growing = is_growing & (longer < change - self._noise(trial))
             best = trial.where(is_growing, best)
@@ -203,7 +211,9 @@ class Descent:
             trial = self._evaluate(u)
             is_accepted = is_searching & (self._change(trial) <= 0)
             best = trial.where(is_accepted, best)
-            is_searching = is_searching & ~is_accepted & (ratio(z - old.z, 4 * self._options.eps * old.z.abs()) > 1)
+            is_searching = (
+                is_searching & ~is_accepted & (ratio(z - old.z, 4 * self._options.eps * old.z.abs()) > 1)
+            )
             if not is_searching.any():
                 break
             step /= 4

@@ -105,7 +105,10 @@ class _Barrier:
         rates = torch.minimum(move.slack / point.slack, move.price / point.price.clamp_min(1e-300))
         return -1 / rates.amin((1, 2), True).clamp_max(-1e-300)
 
+
 REG, LOW, HIGH, RHO = 1e-4, 1e-11, 1e-7, 1e-2
+
+
 class InteriorPoint:
     """Solves scaled programs. `progress.z` holds each solution beside its multipliers.
 
@@ -157,7 +160,9 @@ class InteriorPoint:
                     return
                 barrier = _Barrier(barrier.program.take(staying), barrier.sides)
                 point = _Iterate(*(part[staying] for part in point))
-                rows, polish_at, record, waited = (part[staying] for part in (rows, polish_at, record, waited))
+                rows, polish_at, record, waited = (
+                    part[staying] for part in (rows, polish_at, record, waited)
+                )
             yield
             point = barrier.step(point)
 
@@ -226,5 +231,7 @@ def _is_unbounded(program: Program) -> Tensor:
     flat = P / torch.linalg.vector_norm(P, dim=2, keepdim=True).clamp_min(1e-300)
     cone = (torch.cat((bound.where(bound.isinf(), 0), 0 * q), 1) for bound in (lower, upper))
     slope = q / largest(q)[:, None].clamp_min(1e-300)
-    direction = _solve_auxiliary(Program(torch.diag_embed(torch.ones_like(q)), slope, torch.cat((A, flat), 1), *cone))
+    direction = _solve_auxiliary(
+        Program(torch.diag_embed(torch.ones_like(q)), slope, torch.cat((A, flat), 1), *cone)
+    )
     return largest(direction) > 1e-5

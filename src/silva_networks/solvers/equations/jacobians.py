@@ -23,7 +23,12 @@ _PROBES = 6
 def probes(count: int, like: Tensor) -> Tensor:
     """Repeatable random vectors, (count, 1, size), in which each entry has a mean square of 1."""
     size = like.shape[-1]
-    draws = torch.rand(count, 1, size, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu") - 0.5
+    draws = (
+        torch.rand(
+            count, 1, size, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
+        )
+        - 0.5
+    )
     draws = draws + 0.25 * draws.sign()
     return (draws / draws.square().mean(0).sqrt()).to(like)
 
@@ -193,7 +198,9 @@ def _generalized_inverse(matrix: Tensor) -> tuple[Tensor, Tensor]:
     left = left * rows[:, :, None]
     right = right.mT * columns[:, :, None]
     inverse = right * values.reciprocal().masked_fill(is_null, 0)[:, None] @ left.mT
-    left, right = (torch.nn.functional.normalize(part * is_null[:, None], dim=1, eps=1e-30) for part in (left, right))
+    left, right = (
+        torch.nn.functional.normalize(part * is_null[:, None], dim=1, eps=1e-30) for part in (left, right)
+    )
     # Moving along the null vectors restores each conserved sum, unless they all leave it unchanged.
     overlap = torch.linalg.pinv(left.mT @ right, atol=torch.finfo(matrix.dtype).eps ** 0.5)
     return inverse - right @ (overlap @ (left.mT @ inverse)), is_null.any(1)
@@ -243,7 +250,9 @@ class KrylovJacobian(Jacobian):
         ones = torch.ones_like(products)
         is_even = products.amax(1) < 30 * products.amin(1)
         conserves = ratio(point.vjp(ones), self._terms(ones, True)) < 100 * torch.finfo(ones.dtype).eps
-        self._rows = torch.where((is_even | conserves)[:, None], products.amin(1, True) / self._columns, self._rows)
+        self._rows = torch.where(
+            (is_even | conserves)[:, None], products.amin(1, True) / self._columns, self._rows
+        )
 
     def solve(self, rhs: Tensor, tol: float) -> Tensor:
         before, after = (self._columns, self._rows) if self._is_transposed else (self._rows, self._columns)
@@ -313,5 +322,7 @@ def _bicgstab(product: Product, rhs: Tensor, budget: int, target: Tensor) -> tup
             break
         previous = overlap
         overlap = dot(shadow, residual)
-        direction = torch.addcmul(residual, overlap / previous * alpha / omega, direction.addcmul(omega, first, value=-1))
+        direction = torch.addcmul(
+            residual, overlap / previous * alpha / omega, direction.addcmul(omega, first, value=-1)
+        )
     return best, 2 * step

@@ -60,7 +60,12 @@ class Program(NamedTuple):
         return torch.where(side > 0, self.upper, torch.where(side < 0, self.lower, 0))
 
     def error(
-        self, z: Tensor, dual: Tensor, variables: Tensor | float = 1, constraints: Tensor | float = 1, floor: float = 1e-6
+        self,
+        z: Tensor,
+        dual: Tensor,
+        variables: Tensor | float = 1,
+        constraints: Tensor | float = 1,
+        floor: float = 1e-6,
     ) -> Tensor:
         """The worst of infeasibility, the Lagrangian's gradient and the duality gap, each relative to the
         terms that it is made of. It is infinite if a multiplier pushes against an infinite bound.
@@ -74,7 +79,11 @@ class Program(NamedTuple):
         strength = forces.abs().amax((0, 2)) + floor
         violation = largest((values - values.clamp(self.lower, self.upper)) * constraints) / size
         gradient = largest(forces.sum(0)) / strength
-        gap = largest(dual * (values - self.bound(dual))) / size / torch.maximum(strength, largest(dual / constraints))
+        gap = (
+            largest(dual * (values - self.bound(dual)))
+            / size
+            / torch.maximum(strength, largest(dual / constraints))
+        )
         return torch.stack((violation, gradient, gap)).amax(0).nan_to_num(torch.inf, torch.inf)
 
 
@@ -163,7 +172,9 @@ def proximal_solver(program: Program, active: Tensor) -> Solve:
     return solve
 
 
-def refine(program: Program, active: Tensor, solve: Solve, a: Tensor, b: Tensor, z: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def refine(
+    program: Program, active: Tensor, solve: Solve, a: Tensor, b: Tensor, z: Tensor, y: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """Improves `z` and `y` by `solve` for as long as that helps. Returns them with the relative residual."""
     P, _, A, *_ = program
     y = y * active

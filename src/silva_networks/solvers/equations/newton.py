@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..products import Product
-from ..result import MAX_ITER, NON_FINITE, SINGULAR, STALLED
+from ..result import MAX_ITER, NON_FINITE, STALLED
 from ..stopping import StoppingCriteria
 from .jacobians import DenseJacobian, Jacobian, KrylovJacobian, Linearization, probes, ratio
 from .progress import Progress, Steps
@@ -55,7 +54,11 @@ class Options:
         return size <= self.dense_size and (size <= 64 or z.numel() * size <= _DENSE_ELEMENTS)
 
     def jacobian(self, point: Linearization) -> Jacobian:
-        return DenseJacobian(point.matrix) if self.is_dense(point.z) else KrylovJacobian(point, self.linear_budget)
+        return (
+            DenseJacobian(point.matrix)
+            if self.is_dense(point.z)
+            else KrylovJacobian(point, self.linear_budget)
+        )
 
 
 def attempt(evaluate: Callable[[Tensor], Linearization], z: Tensor) -> Linearization:
@@ -185,11 +188,15 @@ class Newton:
         So each equation must be met to rounding, or be near enough to linear, well beyond the root that
         the correction points at, for that root to exist."""
         z, value = self.here.z, self.here.value.abs()
-        is_met = value <= (4 * self.jacobian.terms(self._rounding) if self._is_fresh and not self._shares else 0)
+        is_met = value <= (
+            4 * self.jacobian.terms(self._rounding) if self._is_fresh and not self._shares else 0
+        )
         if (is_met.all(1) | ~is_close).all():
             return is_close
         reach = torch.maximum(4 * self._allowed + 64 * self._rounding, 8 * self._step.abs())
-        reach = torch.maximum(reach, 8 * ratio(self._step, self._scale).clamp_max(0.03)[:, None] * self._scale)
+        reach = torch.maximum(
+            reach, 8 * ratio(self._step, self._scale).clamp_max(0.03)[:, None] * self._scale
+        )
         moved = torch.where(is_close[:, None], z + reach.copysign(self._step), z)
         surprise = self._evaluate(moved).value - self.here.value - self.jacobian.times(moved - z)
         expected = self.jacobian.terms(reach)
@@ -219,7 +226,9 @@ class Newton:
         is_failing = is_refused & ~self._is_noisy
         length = torch.where(is_refused, 0, self._options.damping).to(step.dtype)
         if self._is_fresh and is_failing.any():
-            length = self._backtrack(step, length, is_failing, lambda point: merit(point, self._guess(point)) <= before)
+            length = self._backtrack(
+                step, length, is_failing, lambda point: merit(point, self._guess(point)) <= before
+            )
         if (is_moving & (length > 0)).any():
             self.here = self._evaluate(torch.addcmul(self.here.z, length[:, None], step))
             self._step = self._guess(self.here)
@@ -238,7 +247,9 @@ class Newton:
         if not isinstance(self.jacobian, DenseJacobian):  # Another solve would double the cost of a step.
             terms = self.jacobian.terms(size)
             noise = self.jacobian.terms(self._rounding) / 8
-            return lambda point, _: _norm((point.value.abs() - noise).clamp_min(0), terms + 1e-3 * self.here.value.abs())
+            return lambda point, _: _norm(
+                (point.value.abs() - noise).clamp_min(0), terms + 1e-3 * self.here.value.abs()
+            )
         size = torch.maximum(size, self.jacobian.alike((step.abs() - self._allowed).clamp_min(0)) / 10)
         slack = self._allowed / 2 * (self._excess > 1)[:, None]
         return lambda _, correction: _norm((correction.abs() - slack).clamp_min(0), size)
@@ -264,7 +275,9 @@ class Newton:
             return is_harmless & (imbalance <= 128)
         return is_harmless | ((imbalance <= 8) & (ratio(self._step, self._scale) <= 0.03))
 
-    def _backtrack(self, step: Tensor, length: Tensor, is_failing: Tensor, accepts: Callable[[Linearization], Tensor]) -> Tensor:
+    def _backtrack(
+        self, step: Tensor, length: Tensor, is_failing: Tensor, accepts: Callable[[Linearization], Tensor]
+    ) -> Tensor:
         """The step length of each row. Those that find none, or have needed short ones too often, give up."""
         trying = self._options.damping
         for cut in _CUTS[:2] if self._shares else _CUTS:
@@ -274,7 +287,9 @@ class Newton:
             is_failing = is_failing & ~is_hopeless
             if not is_failing.any():
                 break
-            is_accepted = is_failing & accepts(self._evaluate(self.here.z + trying * is_failing[:, None].to(step.dtype) * step))
+            is_accepted = is_failing & accepts(
+                self._evaluate(self.here.z + trying * is_failing[:, None].to(step.dtype) * step)
+            )
             length = length.masked_fill(is_accepted, trying)
             self._hardship += is_accepted * (_PATIENCE // 3 if self._shares else 8 if trying < 1e-3 else 1)
             is_failing = is_failing & ~is_accepted

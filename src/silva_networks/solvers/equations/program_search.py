@@ -78,7 +78,9 @@ class ProgramSearch:
     def terms(self, x: Tensor, rhs: Tensor) -> Tensor:
         return torch.full_like(x[:, :1], torch.inf)  # No one else can use the unknowns of a trusted map.
 
-    def steps(self, jacobian: Jacobian, rhs: Tensor, transposed: bool, tol: float, progress: Progress) -> Steps:
+    def steps(
+        self, jacobian: Jacobian, rhs: Tensor, transposed: bool, tol: float, progress: Progress
+    ) -> Steps:
         progress.z, progress.errors = self._solve(rhs)
         progress.finish(slice(None))
         progress.finish(~(progress.errors < 1e-7), SINGULAR)
@@ -93,7 +95,9 @@ class ProgramSearch:
         if len(rows := self._hard):
             units = self._scaling.unknowns
             scaled = (rhs[rows] * units * self._scaling.cost).tensor_split([variables], 1)
-            *parts, residuals[rows] = refine(self._scaled, self.sides[rows] != 0, self._proximal, *scaled, *map(torch.zeros_like, scaled))
+            *parts, residuals[rows] = refine(
+                self._scaled, self.sides[rows] != 0, self._proximal, *scaled, *map(torch.zeros_like, scaled)
+            )
             solution[rows] = torch.cat(parts, 1) * units
         solution[:, variables:] += b * (self.sides == 0)
         return solution, residuals
@@ -110,7 +114,9 @@ def _check_values(program: Program) -> None:
     for name, part in program._asdict().items():
         is_bound = name in ("lower", "upper")
         if part.isnan().any() or (not is_bound and part.isinf().any()):
-            raise ValueError(f"{name} has {'NaN' if is_bound else 'NaN or infinite'} entries. Only bounds may be infinite.")
+            raise ValueError(
+                f"{name} has {'NaN' if is_bound else 'NaN or infinite'} entries. Only bounds may be infinite."
+            )
 
 
 def _convex(P: Tensor, eps: float) -> Tensor:

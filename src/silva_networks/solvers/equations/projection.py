@@ -59,7 +59,9 @@ class Projection:
                     break
                 staying = (~is_settled).nonzero()[:, 0]
                 parts = (rows, normals, lower, upper, point, values, urgency, scores, guess)
-                rows, normals, lower, upper, point, values, urgency, scores, guess = take(parts, staying, len(rows))
+                rows, normals, lower, upper, point, values, urgency, scores, guess = take(
+                    parts, staying, len(rows)
+                )
             yield
             face = _Face(normals, scores)
             guess = guess * face.is_active

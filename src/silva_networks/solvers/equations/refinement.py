@@ -35,14 +35,22 @@ class Refinement:
         terms = self._jacobians[True].terms(x.abs()) + rhs.abs()
         return terms if self._jacobians[True].is_direct else terms.amax(1, True)
 
-    def steps(self, jacobian: Recorded, rhs: Tensor, transposed: bool, tol: float, progress: Progress) -> Steps:
+    def steps(
+        self, jacobian: Recorded, rhs: Tensor, transposed: bool, tol: float, progress: Progress
+    ) -> Steps:
         product = jacobian.product(transposed)
         yield from _refine(product, self._jacobians[transposed], rhs, tol, self._eps, progress)
         if not self.is_singular:
             return
         # What a singular Jacobian leaves unsolved must be the gradient of a conserved sum.
         left = rhs - product(progress.z)
-        is_left = ratio(left, self._jacobians[transposed].terms(progress.z.abs()).amax(1, True) + rhs.abs().amax(1, True)) > self._eps**0.6
+        is_left = (
+            ratio(
+                left,
+                self._jacobians[transposed].terms(progress.z.abs()).amax(1, True) + rhs.abs().amax(1, True),
+            )
+            > self._eps**0.6
+        )
         if is_left.any() and not (transposed and self._is_conserved(left * is_left[:, None])):
             progress.finish(is_left & (progress.codes == CONVERGED), SINGULAR)
 
@@ -54,7 +62,9 @@ class Refinement:
         return reaches_no_parameter(Recorded(*self._nearby), weights, self._eps**0.4)
 
 
-def _refine(product: Product, jacobian: Jacobian, rhs: Tensor, tol: float, eps: float, progress: Progress) -> Steps:
+def _refine(
+    product: Product, jacobian: Jacobian, rhs: Tensor, tol: float, eps: float, progress: Progress
+) -> Steps:
     """Solves `product(x) = rhs` by iterative refinement with `jacobian`, which may be stale, shared or
     inexact. Each entry of x is judged at its own scale for as long as that makes progress."""
     rows = torch.arange(len(rhs), device=rhs.device)
@@ -99,4 +109,7 @@ def _by_gmres(product: Product, jacobian: Jacobian, move: Tensor, scale: Tensor,
         return v - jacobian.solve(product(v * scale), 0.0) / scale
 
     rhs = move / scale
-    return scale * gmres_cycle(error_map, rhs, min(50, cycle_length(rhs)), torch.full_like(rhs[:, 0], tol / 2))[0]
+    return (
+        scale
+        * gmres_cycle(error_map, rhs, min(50, cycle_length(rhs)), torch.full_like(rhs[:, 0], tol / 2))[0]
+    )

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..products import Product, with_pullback
-from ..result import CONVERGED, DIVERGED, MAX_ITER, NON_FINITE, STALLED
+from ..result import CONVERGED, DIVERGED, MAX_ITER, STALLED
 from .descent import Descent, Objective
 from .jacobians import DenseJacobian, Jacobian, Linearization, PiecewiseJacobian, probes, ratio, reciprocal
 from .newton import Newton, Options
@@ -38,7 +37,9 @@ def gradient_of(value: Product) -> Product:
 class Search:
     """Solves `equations(rows)(z) = 0`, where `equations(rows)` is the function on those samples alone."""
 
-    def __init__(self, equations: Callable[[Tensor], Product], start: Tensor, options: Options, budget: int | None) -> None:
+    def __init__(
+        self, equations: Callable[[Tensor], Product], start: Tensor, options: Options, budget: int | None
+    ) -> None:
         self.progress = Progress(start, budget)
         self._equations = equations
         self._start = start
@@ -81,7 +82,9 @@ class Search:
             jacobian = self._runs[-1].jacobian
         return Refinement(self._equations(self._all), self.progress.z, jacobian, self._options.eps)
 
-    def _newton(self, rows: Tensor, limit: int, here: Linearization | None = None, shares: bool = False) -> Steps:
+    def _newton(
+        self, rows: Tensor, limit: int, here: Linearization | None = None, shares: bool = False
+    ) -> Steps:
         if len(rows):
             function = self._equations(rows)
             here = here or Linearization(function, self.progress.z[rows])
@@ -100,7 +103,9 @@ class Search:
             progress.z[rows] = start + spread * probes(2 + stage, start)[0] * start.abs().where(start != 0, 1)
             if not spread:
                 with suppress(RuntimeError):  # The equations may have no second derivative.
-                    yield from Descent(self._squares(rows), start, rows, progress, options).steps(_RETRY_STEPS)
+                    yield from Descent(self._squares(rows), start, rows, progress, options).steps(
+                        _RETRY_STEPS
+                    )
                 progress.finish(rows, MAX_ITER)
             yield from self._newton(rows, _RETRY_STEPS)
             # Where roots are not isolated, one from another start has lost the sums that z0 fixed.

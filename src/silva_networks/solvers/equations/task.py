@@ -53,12 +53,14 @@ class LinearSolver(Protocol):
     def terms(self, x: Tensor, rhs: Tensor) -> Tensor:
         """How large the terms of each equation of Jᵀx = rhs are."""
 
-    def steps(self, jacobian: Jacobian, rhs: Tensor, transposed: bool, tol: float, progress: Progress) -> Steps:
+    def steps(
+        self, jacobian: Jacobian, rhs: Tensor, transposed: bool, tol: float, progress: Progress
+    ) -> Steps:
         """Leaves J⁻¹·rhs in `progress`."""
 
 
 class EquationTask(Task):
-    """One call of `solve_root`, `minimize` or `solve_qp`. 
+    """One call of `solve_root`, `minimize` or `solve_qp`.
 
     Attributes:
         equations: On packed states. By default the problem's map gives them.
@@ -89,7 +91,9 @@ class EquationTask(Task):
             if casts or torch.is_inference_mode_enabled():
                 modes.enter_context(full_precision(device))
                 modes.enter_context(outside_inference())
-                start, args = pytree.tree_map_only(Tensor, lambda x: _ordinary(x, casts), (problem.start, problem.args))
+                start, args = pytree.tree_map_only(
+                    Tensor, lambda x: _ordinary(x, casts), (problem.start, problem.args)
+                )
                 problem = replace(problem, start=start, args=args)
             task = cls(problem, config)
             task.inspect(verifies=verifies)
@@ -167,7 +171,9 @@ class EquationTask(Task):
             shown = (self.transforms.lowered(to_state) if self.transforms else to_state)(rows)
         if not self.transforms:
             shown = self.layout.unpack(shown)
-            self.problem = replace(problem, map=self._newton_map(equations, solver, to_state, from_state), args=())
+            self.problem = replace(
+                problem, map=self._newton_map(equations, solver, to_state, from_state), args=()
+            )
         with self.transforms.beneath() if self.transforms else ExitStack():
             result = self.report(record, shown)
         self.problem = problem
@@ -263,7 +269,9 @@ class _EquationInverse(Inverse):
         scale = rhs.abs().amax(1, True)
         scale = scale.where(~scale.isfinite(), scale.nan_to_num(0.0, 0.0).max())
         progress = Progress(rhs, self._criteria.budget)
-        steps = self._solver.steps(jacobian, (rhs / scale).nan_to_num_(0.0), transposed, self._criteria.tolerance, progress)
+        steps = self._solver.steps(
+            jacobian, (rhs / scale).nan_to_num_(0.0), transposed, self._criteria.tolerance, progress
+        )
         record = progress.run(steps, "newton")
         is_idle = ~rhs.any(1)
         if not record.converged:  # A sample that failed forward has been reported already.
@@ -271,7 +279,12 @@ class _EquationInverse(Inverse):
         self._records[:] = [record]
         for recorder in self._recorders:
             recorder._note_backward(record)
-        report_failure(SolverResult(**vars(record), z=progress.z), "backward", self._config.on_failure, _BACKWARD_REMEDIES)
+        report_failure(
+            SolverResult(**vars(record), z=progress.z),
+            "backward",
+            self._config.on_failure,
+            _BACKWARD_REMEDIES,
+        )
         solution = (progress.z * -scale).masked_fill_(is_idle[:, None] & self._has_failed[:, None], 0)
         self._solved = (solution, rhs) if transposed else None
         return solution

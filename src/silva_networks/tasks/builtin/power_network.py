@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...families.dae import SILVAImplicitDAEStep
-from ...operators.tableaus import collocation_tableau
+from ...families.dae.model import SILVAImplicitDAEStep
+from ...families.dae.tableaus import collocation_tableau
 from ..catalog import Request
 from ..reports.pictures import Trajectories
 from ..run.constructor import build_family

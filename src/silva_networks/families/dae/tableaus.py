@@ -11,12 +11,12 @@ from numpy.polynomial import legendre
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..solvers.checks import check_choice, check_counts
+from ...solvers.checks import check_choice, check_counts
 
 
 @dataclass(frozen=True, eq=False)
 class Tableau:
-    """Not a module's buffers, which `float()` would round for good."""
+    """Butcher's a, b and c. They are not buffers, so that casting a module does not round them."""
 
     a: Tensor
     b: Tensor

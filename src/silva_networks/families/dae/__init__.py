@@ -1,0 +1,1 @@
+"""Implicit Runge-Kutta steps of differential-algebraic equations."""
