@@ -33,6 +33,8 @@ REMEDIES = {
     "own term down: a skip connection round the whole map does this.",
     "non-finite": "{source} gave NaN or infinity. Check the inputs and weights, and that the state stays "
     "where the map and its slope are finite (sqrt, log, division).",
+    "infeasible": "No point meets all the program's constraints. Check the bounds, or add slack variables.",
+    "unbounded": "The program's cost falls for ever. Bound it, or make P positive definite.",
     "random map": "Two calls at one state differ. Dropout is held fixed during a solve, but a private "
     "generator, NumPy's, Python's random or a counter is not: draw the noise first and pass it in.",
 }

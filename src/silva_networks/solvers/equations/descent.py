@@ -23,6 +23,7 @@ from .progress import Progress, Steps
 Prox = Callable[[Tensor, float], Tensor]
 
 _CUTS = (2,) * 3 + (4,) * 40  # Of the step length, one after another.
+_PATIENCE = 16
 _GROWTH = 3.0  # Not 2, which would land exactly on an inflection point such as that of z³.
 _POLL_LENGTHS = (1.0, 0.1, 1e-2, 1e-3, 1e-4)
 
@@ -85,6 +86,7 @@ class Descent:
 
     def steps(self, limit: int) -> Steps:
         previous = torch.full_like(self._point.value[:, 0], torch.inf)
+        idleness = torch.zeros_like(self._rows)
         for _ in range(limit):
             self.here = Linearization(self._objective.equations, self._point.u)
             curvature = self._curvature()
@@ -97,6 +99,11 @@ class Descent:
             has_moved = self._search(curvature, self._is_open & ~is_resting)
             has_moved |= self._proximal_search(self._is_open, has_moved)
             has_moved |= self._poll(curvature, self._is_open & ~has_moved & (is_doubtful | ~is_resting))
+            # Steps that change neither f nor z visibly may be following rounding.
+            is_visible = (self._point.value - before.value)[:, 0].abs() > self._noise(before)
+            is_still = ratio(self._point.z - before.z, self.near(before.z)) <= 1
+            idleness = torch.where(is_visible & ~is_still, 0, idleness + torch.where(is_still, 4, 1))
+            has_moved &= (idleness <= _PATIENCE) | curvature.is_saddle
             self._fail(self._is_open & ~has_moved & curvature.is_saddle, STALLED)
             self._fail(
                 has_moved & ~(self._point.z.abs().amax(1) < torch.finfo(length.dtype).max ** 0.45), DIVERGED

@@ -88,6 +88,8 @@ class Jacobian(ABC):
     is_direct = True  # Whether a solve is one fixed linear map, and about as cheap as a product.
     is_singular = False
     _is_transposed = False
+    _rows: Tensor  # With `_columns`, the factors that equilibrate J.
+    _columns: Tensor
 
     def transposed(self) -> Self:
         other = copy.copy(self)
@@ -107,6 +109,15 @@ class Jacobian(ABC):
         weights = self.terms(magnitudes).clamp_min(torch.finfo(magnitudes.dtype).tiny).reciprocal()
         felt = self._terms(weights, not self._is_transposed).reciprocal().nan_to_num_(0.0, 0.0)
         return torch.maximum(magnitudes, felt)
+
+    def largest_term(self, terms: Tensor) -> Tensor:
+        """Each row's largest of `terms`, converted to the units of every equation."""
+        units = self._columns if self._is_transposed else self._rows
+        return (terms * units).amax(1, True) / units
+
+    def largest_unknown(self, magnitudes: Tensor) -> Tensor:
+        """Each row's largest of `magnitudes`, converted to the units of every unknown."""
+        return (magnitudes / self._columns).amax(1, True) * self._columns
 
     @abstractmethod
     def solve(self, rhs: Tensor, tol: float) -> Tensor:
@@ -130,6 +141,7 @@ class DenseJacobian(Jacobian):
         self._matrix = matrix
         self._absolute = matrix.abs()
         if matrix.shape[1] == 1:
+            self._rows = self._columns = matrix.new_ones(1, 1)
             self.singular = matrix[:, 0, 0] == 0
         else:
             self._rows, self._columns = _equilibrate(self._absolute, 2)
@@ -153,12 +165,6 @@ class DenseJacobian(Jacobian):
             rows = slice(None) if len(self._matrix) == 1 else self._special
             solution[rows] = times(inverses, rhs[rows])
         return solution
-
-    def alike(self, magnitudes: Tensor) -> Tensor:
-        """Each row's largest entry, converted to the units of every unknown."""
-        if magnitudes.shape[1] == 1:
-            return magnitudes
-        return (magnitudes / self._columns).amax(1, True) * self._columns
 
     def _suspects(self) -> Tensor:
         """The matrices that magnify random vectors as much as a singular one would. Pivots can hide that."""
@@ -223,6 +229,9 @@ class PiecewiseJacobian(Jacobian):
     def solve(self, rhs: Tensor, tol: float) -> Tensor:
         return self._gather(rhs, self._is_transposed, lambda jacobian, v: jacobian.solve(v, tol))
 
+    def largest_term(self, terms: Tensor) -> Tensor:
+        return self._gather(terms, self._is_transposed, Jacobian.largest_term)
+
     def _times(self, v: Tensor, transposed: bool) -> Tensor:
         return self._gather(v, transposed, Jacobian.times)
 
@@ -241,7 +250,7 @@ class KrylovJacobian(Jacobian):
         self._budget = budget or min(20_000, 100 + 4 * point.z.shape[1])
         magnitudes = point.z.abs()
         typical = magnitudes.mean(1, True)
-        self._columns = torch.where(typical > 0, magnitudes + 1e-3 * typical, 1)
+        self._columns = magnitudes.where(magnitudes > 0, typical.where(typical > 0, 1))
         for _ in range(2):
             self._rows = reciprocal(self.terms(self._columns))
             self._columns = reciprocal(self._terms(self._rows, True))

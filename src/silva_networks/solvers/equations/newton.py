@@ -92,7 +92,6 @@ class Newton:
         self._progress = progress
         self._options = options
         self._shares = shares
-        self._start = here
         self._extent = here.z.abs()
         self._is_open = here.value.isfinite().all(1)
         self._is_stuck = torch.zeros_like(self._is_open)
@@ -102,8 +101,9 @@ class Newton:
 
     def steps(self, limit: int) -> Steps:
         self._linearize()
+        self._measure()
+        self._has_travelled = self._excess > 1e3
         for _ in range(limit):
-            self._measure()
             is_close = (self._excess <= 1) | self._is_noisy
             is_moving = self._is_open & ~is_close
             if self._progress.is_last_step or not is_moving.any():
@@ -122,6 +122,7 @@ class Newton:
             self._progress.errors[self.rows[is_moving]] = self._errors()[is_moving]
             yield
             self._advance(is_moving)
+            self._measure()
         self._give_up(self._is_open)
 
     def _evaluate(self, z: Tensor) -> Linearization:
@@ -191,14 +192,17 @@ class Newton:
         is_met = value <= (
             4 * self.jacobian.terms(self._rounding) if self._is_fresh and not self._shares else 0
         )
-        if (is_met.all(1) | ~is_close).all():
+        if ((is_met.all(1) & self._has_travelled) | ~is_close).all():
             return is_close
         reach = torch.maximum(4 * self._allowed + 64 * self._rounding, 8 * self._step.abs())
         reach = torch.maximum(
             reach, 8 * ratio(self._step, self._scale).clamp_max(0.03)[:, None] * self._scale
         )
         moved = torch.where(is_close[:, None], z + reach.copysign(self._step), z)
-        surprise = self._evaluate(moved).value - self.here.value - self.jacobian.times(moved - z)
+        beyond = self._evaluate(moved).value
+        # Right beside a pole the rounding of z explains any value too, but the values fall away from it.
+        is_met &= self._has_travelled[:, None] | ~(beyond.abs() < value / 2)
+        surprise = beyond - self.here.value - self.jacobian.times(moved - z)
         expected = self.jacobian.terms(reach)
         is_linear = (surprise.abs() <= 0.5 * expected) & (value <= 0.5 * expected)
         return (is_met | is_linear).all(1)
@@ -250,7 +254,7 @@ class Newton:
             return lambda point, _: _norm(
                 (point.value.abs() - noise).clamp_min(0), terms + 1e-3 * self.here.value.abs()
             )
-        size = torch.maximum(size, self.jacobian.alike((step.abs() - self._allowed).clamp_min(0)) / 10)
+        size = torch.maximum(size, self.jacobian.largest_unknown((step.abs() - self._allowed).clamp_min(0)) / 10)
         slack = self._allowed / 2 * (self._excess > 1)[:, None]
         return lambda _, correction: _norm((correction.abs() - slack).clamp_min(0), size)
 

@@ -33,24 +33,21 @@ class Refinement:
 
     def terms(self, x: Tensor, rhs: Tensor) -> Tensor:
         terms = self._jacobians[True].terms(x.abs()) + rhs.abs()
-        return terms if self._jacobians[True].is_direct else terms.amax(1, True)
+        is_entrywise = self._jacobians[True].is_direct and not self.is_singular
+        return terms if is_entrywise else self._jacobians[True].largest_term(terms)
 
     def steps(
         self, jacobian: Recorded, rhs: Tensor, transposed: bool, tol: float, progress: Progress
     ) -> Steps:
         product = jacobian.product(transposed)
-        yield from _refine(product, self._jacobians[transposed], rhs, tol, self._eps, progress)
+        estimate = self._jacobians[transposed]
+        yield from _refine(product, estimate, rhs, tol, self._eps, progress)
         if not self.is_singular:
             return
         # What a singular Jacobian leaves unsolved must be the gradient of a conserved sum.
         left = rhs - product(progress.z)
-        is_left = (
-            ratio(
-                left,
-                self._jacobians[transposed].terms(progress.z.abs()).amax(1, True) + rhs.abs().amax(1, True),
-            )
-            > self._eps**0.6
-        )
+        terms = estimate.terms(progress.z.abs()) + rhs.abs()
+        is_left = ratio(left, estimate.largest_term(terms)) > max(self._eps**0.6, 10 * tol)
         if is_left.any() and not (transposed and self._is_conserved(left * is_left[:, None])):
             progress.finish(is_left & (progress.codes == CONVERGED), SINGULAR)
 
@@ -84,8 +81,10 @@ def _refine(
             is_solved = errors <= tol
         else:  # A solve that has stalled also gives a small move.
             is_solved = (errors <= tol) & (ratio(left, terms) <= 10 * tol)
+        if jacobian.is_singular:  # The part of rhs that J can give may be all rounding.
+            is_solved |= ratio(jacobian.times(move), jacobian.largest_term(terms)) <= tol
         is_slow = errors > previous / 3
-        is_rounding = ratio(left, terms.amax(1, True)) <= 16 * eps
+        is_rounding = ratio(left, jacobian.largest_term(terms)) <= 16 * eps
         is_open &= ~(is_solved | (is_slow & (is_explained | (accelerates & is_rounding))))
         progress.note(rows, x + move, errors)
         progress.finish(rows[~is_open])

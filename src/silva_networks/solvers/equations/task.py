@@ -245,6 +245,7 @@ class _EquationInverse(Inverse):
         self._recorders = active_recorders()
         self._records = result._backward
         self._has_failed = torch.as_tensor(result._codes != 0, device=task.layout.device)
+        self._null_part: Tensor | float = 0.0
         self._solved: tuple[Tensor, Tensor] | None = None
 
     def apply_to_each(self, jacobian: Jacobian, stack: Tensor, transposed: bool) -> Tensor:
@@ -257,10 +258,10 @@ class _EquationInverse(Inverse):
 
     def is_leftover(self, grad: Tensor) -> bool:
         solved, self._solved = self._solved, None
-        if solved is None or is_batched(grad) or self._solver.is_singular:
+        if solved is None or is_batched(grad):
             return False
         limit = max(self._criteria.tolerance, usual_noise(self._eps))
-        return not (grad.detach().abs() > limit * self._solver.terms(*solved)).any()
+        return not ((grad.detach() - self._null_part).abs() > limit * self._solver.terms(*solved)).any()
 
     def _solve(self, jacobian: Jacobian, product: Product, rhs: Tensor, transposed: bool) -> Tensor:
         if not rhs.any():
@@ -287,4 +288,6 @@ class _EquationInverse(Inverse):
         )
         solution = (progress.z * -scale).masked_fill_(is_idle[:, None] & self._has_failed[:, None], 0)
         self._solved = (solution, rhs) if transposed else None
+        if transposed and self._solver.is_singular:  # It passes on to the start.
+            self._null_part = rhs + product(solution)
         return solution

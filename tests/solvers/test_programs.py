@@ -1,0 +1,148 @@
+import itertools
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+from torch.func import grad, hessian, jacfwd, jacrev, vmap
+from torch.testing import assert_close
+
+from silva_networks import ConvergenceError, ConvergenceWarning, SolverConfig, diagnose, solve_qp
+
+INF = torch.inf
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def program(samples, variables, constraints, rank=None):
+    """Feasible and bounded, with two-sided bounds, one that is one-sided, and an equality."""
+    factor = torch.randn(samples, variables, variables if rank is None else rank)
+    A = torch.randn(samples, constraints, variables)
+    inside = (A @ torch.randn(samples, variables, 1))[..., 0]
+    lower, upper = inside - torch.rand_like(inside), inside + torch.rand_like(inside)
+    lower[:, 0] = upper[:, 0] = inside[:, 0]
+    lower[:, 1] = -INF
+    return factor @ factor.mT, 3 * torch.randn(samples, variables), A, lower, upper
+
+
+def by_enumeration(P, q, A, lower, upper):
+    """The best feasible minimum over every face."""
+    best = (INF, None)
+    for sides in itertools.product((-1, 0, 1), repeat=len(A)):
+        sides = torch.tensor(sides)
+        bounds, rows = torch.where(sides > 0, upper, lower)[sides != 0], A[sides != 0]
+        matrix = torch.cat((torch.cat((P, rows.T), 1), torch.cat((rows, rows.new_zeros(len(rows), len(rows))), 1)))
+        z = torch.linalg.solve_ex(matrix, torch.cat((-q, bounds)))[0][: len(q)]
+        if ((A @ z >= lower - 1e-9) & (A @ z <= upper + 1e-9)).all():
+            best = min(best, (float(z @ P @ z / 2 + q @ z), z), key=lambda pair: pair[0])
+    return best[1]
+
+
+@pytest.mark.parametrize("rank", [3, 1, 0])
+def test_solutions_and_multipliers_at_any_scale(rank):
+    P, q, A, lower, upper = operands = program(3, 3, 4, rank)
+    exact = torch.stack([by_enumeration(*sample) for sample in zip(*operands, strict=True)])
+    result = solve_qp(*operands)
+    assert_close(result.z, exact, rtol=1e-9, atol=1e-9)
+    assert_close((P @ result.z[..., None] + A.mT @ result.dual[..., None])[..., 0], -q)
+    columns, rows = torch.tensor([1e-5, 1, 1e4]), torch.tensor([1e6, 1e-6, 1, 1e3])
+    scaled = (1e-7 * P * columns * columns[:, None], 1e-7 * q * columns, A * columns * rows[:, None])
+    assert_close(solve_qp(*scaled, lower * rows, upper * rows).z * columns, exact, rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.parametrize(("constraints", "rank"), [(3, 4), (6, 2), (14, 4)])
+def test_gradients_of_all_five_match_finite_differences(constraints, rank):
+    P, q, A, lower, upper = program(2, 4, constraints, rank)
+    factor = torch.randn(2, 4, rank)
+
+    def solve(factor, q, A, lower, upper):
+        upper = torch.cat((lower[:, :1], upper[:, 1:]), 1)
+        result = solve_qp(factor @ factor.mT, q, A, lower, upper)
+        return torch.cat((result.z, result.dual), 1)
+
+    inputs = [part.requires_grad_() for part in (factor, q, A, lower.clamp_min(-1e3), upper)]
+    assert gradcheck(solve, inputs, fast_mode=True, atol=1e-6, rtol=1e-6)
+    assert gradgradcheck(solve, inputs, fast_mode=True)
+
+
+def test_operands_broadcast_and_keep_their_dtype():
+    q = torch.randn(2, 3, 4, dtype=torch.float32, requires_grad=True)
+    upper, eye = torch.rand(3, 4, dtype=torch.float32, requires_grad=True), torch.eye(4, dtype=torch.float32)
+    z, exact = solve_qp(eye, q, eye, -0.5, upper).z, (-q).clamp_min(-0.5).minimum(upper)
+    assert_close(z, exact)
+    assert_close(torch.autograd.grad(z.sum(), (q, upper)), torch.autograd.grad(exact.sum(), (q, upper)))
+    free = solve_qp(eye, q, None, None, None)
+    assert_close((free.z, free.dual), (-q, q[..., :0]))
+    assert solve_qp(eye, q[:0], eye, 0, 1).z.shape == (0, 3, 4)
+
+
+def test_degenerate_programs():
+    b = torch.tensor(1.0, requires_grad=True)
+    repeated = solve_qp(torch.eye(2), torch.zeros(2), torch.ones(3, 2), b, b)
+    assert_close(repeated.z, torch.full((2,), 0.5))
+    assert_close(torch.autograd.grad(repeated.z[0], b)[0], b / 2)
+    assert solve_qp(torch.eye(3), torch.ones(3), torch.eye(3), 0, None).z.abs().max() < 1e-14
+    assert solve_qp(torch.eye(3), torch.zeros(3), torch.eye(3), 0, None).z.abs().max() < 1e-14
+    factor = torch.randn(6, 2, dtype=torch.float32)  # Rounding leaves this P slightly indefinite.
+    assert solve_qp(factor @ factor.T, factor[:, 0], torch.eye(6, dtype=torch.float32), -1, 1).converged
+    edge = solve_qp(torch.zeros(2, 2), torch.ones(2), torch.tensor([[1.0, 1], [1, -1]]), torch.stack((b, -b)), 2).z
+    assert_close(torch.autograd.grad(edge.sum(), b, retain_graph=True)[0], b)
+    with pytest.raises(ConvergenceError, match="not unique"):
+        edge[0].backward()
+
+
+def test_a_huge_cost_does_not_loosen_a_bound():
+    z = solve_qp(1e-12 * torch.eye(2), torch.tensor([-1e6, 1e6]), torch.eye(2), -1e-3, 1e-3).z
+    assert_close(z, torch.tensor([1e-3, -1e-3]), rtol=1e-9, atol=0)
+
+
+def test_infeasible_and_unbounded_programs_are_named():
+    P = torch.diag(torch.tensor([1.0, 0]))
+    q = torch.tensor([[0.0, 1], [0, 1], [0, -1], [0, 1]], requires_grad=True)
+    A = torch.tensor([[1.0, 0], [1, 0], [0, 1]])
+    lower = torch.tensor([[1.0, -INF, 0], [1, -INF, 0], [1, -INF, 0], [3, -INF, 0]])
+    upper = torch.tensor([[2.0, 2, INF], [2, 0.999, INF], [2, 2, INF], [2, 2, INF]])
+    with pytest.raises(ConvergenceError, match="infeasible") as failure:
+        solve_qp(P, q, A, lower, upper)
+    assert failure.value.result.status == ("converged", "infeasible", "unbounded", "infeasible")
+    with pytest.warns(ConvergenceWarning, match="unbounded"):
+        z = solve_qp(P, q, A, lower, upper, SolverConfig(on_failure="warn")).z
+    assert_close(z[0], torch.tensor([1.0, 0]))
+    assert torch.autograd.grad(z[0].sum(), q)[0].abs().max() < 1e-12
+    with pytest.raises(ConvergenceError, match="infeasible"):
+        solve_qp(torch.eye(2), q[1], A, lower[1], upper[1])
+
+
+@pytest.mark.parametrize("curvature", [[1.0, 2.0, 3.0], [1.0, 2.0, 0.0]])
+def test_torch_func_and_diagnose(curvature):
+    curvature = torch.tensor(curvature)
+
+    def solve(x):
+        return solve_qp(torch.diag(curvature * x[0]), -x, torch.eye(3), 0, x[1] ** 2).z
+
+    def exact(x):
+        return (x / (curvature * x[0] + 1e-30)).minimum(x[1] ** 2)
+
+    x = torch.tensor([[1.0, 0.9, 3.0], [2.0, 1.5, 0.5]])
+    for transform in (vmap, jacrev, jacfwd, lambda f: vmap(grad(lambda x: f(x).sum()))):
+        inputs = x[0] if transform in (jacrev, jacfwd) else x
+        assert_close(transform(solve)(inputs), transform(exact)(inputs))
+    assert_close(*(hessian(lambda x, f=f: f(x).sum())(x[0]) for f in (solve, exact)))
+    (finding,) = diagnose(solve, x[0]).equilibria
+    assert finding.state_error.max() < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"P": torch.eye(3)}, r"P must have shape \(\.\.\., 2, 2\)"),
+        ({"upper": torch.ones(3)}, "upper must have shape"),
+        ({"q": torch.ones(3, 2), "lower": torch.zeros(4, 2)}, "must broadcast"),
+        ({"q": torch.tensor([1, torch.nan])}, "q has NaN"),
+        ({"lower": torch.tensor([0, torch.nan])}, "lower has NaN"),
+        ({"P": torch.diag(torch.tensor([1e3, -1e-2]))}, "not convex"),
+        ({"A": torch.ones(4999, 2), "lower": None, "upper": None}, "at most 5000"),
+    ],
+)
+def test_bad_programs(change, message):
+    operands = {"P": torch.eye(2), "q": torch.ones(2), "A": torch.eye(2), "lower": 0, "upper": 1}
+    with pytest.raises(ValueError, match=message):
+        solve_qp(**operands | change)
