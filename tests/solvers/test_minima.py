@@ -57,7 +57,9 @@ def test_a_saddle_is_left(dtype, size, offset, power):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("start", [0.0, 1.0])
-@pytest.mark.parametrize("f", [lambda z: z**3, lambda z: -(z**2), torch.exp, lambda z: 2 * z, lambda z: (z - 0.5) ** 3 + 7])
+@pytest.mark.parametrize(
+    "f", [lambda z: z**3, lambda z: -(z**2), torch.exp, lambda z: 2 * z, lambda z: (z - 0.5) ** 3 + 7]
+)
 def test_no_minimum_raises(f, start, dtype):
     with pytest.raises(ConvergenceError):
         minimize(f, torch.tensor(start, dtype=dtype))
@@ -89,14 +91,21 @@ def test_proximal_problems_agree_with_their_programs(kind, spread, dtype):
     P, q = design.mT.double() @ design.double(), -(target[:, None] @ design)[:, 0]
     if kind == "lasso":
         both = torch.cat((eye, -eye), 1).double()
-        exact = solve_qp(both.T @ P @ both, q.double() @ both + weight, torch.eye(2 * size), 0, None).z @ both.T
+        exact = (
+            solve_qp(both.T @ P @ both, q.double() @ both + weight, torch.eye(2 * size), 0, None).z @ both.T
+        )
     else:
         total = torch.tensor([0.0] * size + [1.0 if kind == "simplex" else -torch.inf])
         exact = solve_qp(P, q, torch.cat((eye, eye.sum(0, True))), total, total.abs().clamp_min(1)).z
     prox = {"box": box, "simplex": simplex, "lasso": shrink(weight)}[kind]
-    z = minimize(lambda z: ((design @ z[..., None])[..., 0] - target).square().sum(1) / 2, 0 * q.detach(), prox=prox).z
+    z = minimize(
+        lambda z: ((design @ z[..., None])[..., 0] - target).square().sum(1) / 2, 0 * q.detach(), prox=prox
+    ).z
     close(z, exact, atol=1)
-    for found, truth in zip(*(torch.autograd.grad(v.square().sum() + 0 * weight, (target, weight)) for v in (z, exact)), strict=True):
+    for found, truth in zip(
+        *(torch.autograd.grad(v.square().sum() + 0 * weight, (target, weight)) for v in (z, exact)),
+        strict=True,
+    ):
         close(found, truth, atol=float(truth.abs().max()))
 
 
@@ -120,7 +129,9 @@ def test_a_large_problem_with_a_box(float64):
 @pytest.mark.parametrize("has_prox", [False, True])
 def test_derivatives_to_second_order_and_torch_func(has_prox, float64):
     def solve(x):
-        return minimize(lambda z: (z.exp() - x * z).sum(), torch.zeros(3), prox=shrink(x[0] / 10) if has_prox else None).z
+        return minimize(
+            lambda z: (z.exp() - x * z).sum(), torch.zeros(3), prox=shrink(x[0] / 10) if has_prox else None
+        ).z
 
     def exact(x):
         return (1 + shrink(x[0] / 10)(x - 1, has_prox)).log()

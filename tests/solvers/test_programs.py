@@ -29,7 +29,9 @@ def by_enumeration(P, q, A, lower, upper):
     for sides in itertools.product((-1, 0, 1), repeat=len(A)):
         sides = torch.tensor(sides)
         bounds, rows = torch.where(sides > 0, upper, lower)[sides != 0], A[sides != 0]
-        matrix = torch.cat((torch.cat((P, rows.T), 1), torch.cat((rows, rows.new_zeros(len(rows), len(rows))), 1)))
+        matrix = torch.cat(
+            (torch.cat((P, rows.T), 1), torch.cat((rows, rows.new_zeros(len(rows), len(rows))), 1))
+        )
         z = torch.linalg.solve_ex(matrix, torch.cat((-q, bounds)))[0][: len(q)]
         if ((A @ z >= lower - 1e-9) & (A @ z <= upper + 1e-9)).all():
             best = min(best, (float(z @ P @ z / 2 + q @ z), z), key=lambda pair: pair[0])
@@ -83,7 +85,9 @@ def test_degenerate_programs():
     assert solve_qp(torch.eye(3), torch.zeros(3), torch.eye(3), 0, None).z.abs().max() < 1e-14
     factor = torch.randn(6, 2, dtype=torch.float32)  # Rounding leaves this P slightly indefinite.
     assert solve_qp(factor @ factor.T, factor[:, 0], torch.eye(6, dtype=torch.float32), -1, 1).converged
-    edge = solve_qp(torch.zeros(2, 2), torch.ones(2), torch.tensor([[1.0, 1], [1, -1]]), torch.stack((b, -b)), 2).z
+    edge = solve_qp(
+        torch.zeros(2, 2), torch.ones(2), torch.tensor([[1.0, 1], [1, -1]]), torch.stack((b, -b)), 2
+    ).z
     assert_close(torch.autograd.grad(edge.sum(), b, retain_graph=True)[0], b)
     with pytest.raises(ConvergenceError, match="not unique"):
         edge[0].backward()

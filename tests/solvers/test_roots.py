@@ -40,7 +40,9 @@ def test_the_scales_of_equations_and_unknowns_change_nothing(dtype, samples, siz
     def plain(z):
         return z**3 + z + z.roll(1, 1).sin()
 
-    z = solve_root(lambda z: rows * (plain(z / columns) - plain(root)), 2 * columns.expand_as(root), batch_dims=1).z
+    z = solve_root(
+        lambda z: rows * (plain(z / columns) - plain(root)), 2 * columns.expand_as(root), batch_dims=1
+    ).z
     close(z / columns, root)
     close(torch.autograd.grad((z / columns).sum(), root)[0], 1)
 
@@ -89,8 +91,8 @@ def test_a_small_step_or_value_is_no_root(g, start, dtype):
 @pytest.mark.parametrize("size", [1, 20])
 def test_a_failed_sample_leaves_the_others_solved_and_differentiable(size):
     x = torch.tensor([4.0, -1.0, 9.0, torch.nan, 4.1])[:, None].repeat(1, size).requires_grad_()
+    config = SolverConfig(on_failure="warn")
     with pytest.warns(ConvergenceWarning):
-        config = SolverConfig(on_failure="warn")
         result = solve_root(lambda z, x: z**2 - x, torch.ones_like(x), config, args=(x,), batch_dims=1)
     assert result.status == ("converged", "stalled", "converged", "non-finite", "converged")
     result.z[::2].sum().backward()
@@ -192,7 +194,9 @@ def test_a_lazy_markov_chain_keeps_its_mass(dtype):
     z = solve_root(lambda z: z @ logits.softmax(1) - z, torch.full((5,), 0.2, dtype=dtype)).z
     exact = torch.linalg.matrix_power(logits.double().softmax(1), 1 << 14)[0]
     close(z, exact)
-    assert_close(torch.autograd.grad(z[0], logits), torch.autograd.grad(exact[0], logits), rtol=1e-3, atol=1e-5)
+    assert_close(
+        torch.autograd.grad(z[0], logits), torch.autograd.grad(exact[0], logits), rtol=1e-3, atol=1e-5
+    )
 
 
 def test_a_root_without_a_derivative_raises_in_backward():
@@ -228,7 +232,9 @@ def test_a_large_root_needs_no_matrix(float64):
 
     def g(u, rate):
         ring = nn.functional.pad(u, (1, 1, 1, 1))
-        return (ring[2:, 1:-1] + ring[:-2, 1:-1] + ring[1:-1, 2:] + ring[1:-1, :-2] - 4 * u) * (side + 1) ** 2 + rate * u.exp()
+        return (ring[2:, 1:-1] + ring[:-2, 1:-1] + ring[1:-1, 2:] + ring[1:-1, :-2] - 4 * u) * (
+            side + 1
+        ) ** 2 + rate * u.exp()
 
     u = solve_root(g, torch.zeros(side, side), args=(rate,)).z
     jacobian = jacrev(g)(u.detach(), 5.0).view(side**2, -1)
@@ -243,7 +249,8 @@ def test_recorders_and_diagnose_see_the_solve():
         cube_root(x).sum().backward()
     assert (recorder.forward.solves, recorder.backward.solves) == (1, 1)
     (finding,) = diagnose(cube_root, x).equilibria
-    assert finding.state_error.max() < 1e-5 and finding.gradient_error.max() < 1e-4
+    assert finding.state_error.max() < 1e-5
+    assert finding.gradient_error.max() < 1e-4
 
 
 def test_bad_calls():

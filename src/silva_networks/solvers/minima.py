@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -147,7 +146,8 @@ class _Minimum:
         z = self._on(partial(self._project, step=_TINY_STEP), rows)(self._start)
         for attempt in range(3):
             step = self._natural_step(z, rows)
-            if attempt and not abs(math.log(step / self._step)) > math.log(_STEP_RANGE):
+            leeway = 2 if progress.codes.any() else _STEP_RANGE
+            if attempt and 1 / leeway <= step / self._step <= leeway:
                 return
             self._step = step
             u = self._on(self.from_state, rows)(z)
@@ -206,4 +206,7 @@ class _Minimum:
         slopes = gradient.value.abs().amax(1, True) / size.where(size > 0, 1)
         curvatures = torch.where(curvatures.amax(1, True) > 1e-3 * slopes, curvatures, slopes)
         known = curvatures[(curvatures > 0) & curvatures.isfinite()]
-        return float(known.min().rsqrt() * known.max().rsqrt()) if len(known) else 1.0
+        step = float(known.min().rsqrt() * known.max().rsqrt()) if len(known) else 1.0
+        # A longer step could carry u nearer to another point of a set that is not convex, such as a sphere.
+        longest = float((0.25 / slopes[size > 0]).nanmedian())
+        return longest if 0 < longest < step else step

@@ -200,7 +200,9 @@ def report_failure(
     if on_failure is None and codes == [MAX_ITER]:
         # No figures in the text, so that Python shows it once and not at every training step.
         budget = "max_iter" if direction == "forward" else "backward_max_iter"
-        message = f"The {direction} solve did not converge within {budget}: {advice[MAX_ITER]}. {preset}"
+        message = (
+            f"The {direction} solve did not converge within {budget}: {advice[MAX_ITER]}. {preset}".strip()
+        )
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return
     lines = [

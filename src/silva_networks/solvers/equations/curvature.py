@@ -74,14 +74,14 @@ def dense_curvature(
 def _by_eigenvalues(
     scaled: Tensor, gradient: Tensor, scale: Tensor, z: Tensor, eps: float
 ) -> tuple[Tensor, ...]:
-    """The step with each eigenvalue's magnitude, a mix of the flattest directions, and whether one curves down."""
+    """The step by the eigenvalues' magnitudes, a flattest direction, and whether one is negative."""
     values, vectors = torch.linalg.eigh(scaled)
     slopes = times(vectors.mT, gradient * scale)
     noise = 16 * eps * ((z / scale).norm(dim=1, keepdim=True) + slopes.norm(dim=1, keepdim=True))
     is_null = values.abs() <= 16 * eps
     is_level = is_null & (slopes.abs() <= noise)
     # Where the curvature is negative its size says little, so every direction is damped by as much.
-    curvatures = (values.abs() + DAMP * (-values[:, :1]).clamp_min(0)).clamp_min(16 * eps)
+    curvatures = (values.abs() + (-values[:, :1]).clamp_min(0)).clamp_min(16 * eps)
     newton = times(vectors, (-slopes / curvatures).masked_fill(is_level, 0))
     if is_level.any():  # As gradient descent would, the step keeps out of directions that change nothing.
         level = vectors * is_level[:, None] * scale[:, :, None]
@@ -96,9 +96,6 @@ def _by_eigenvalues(
         times(vectors, is_low * probes(1, z)[0] * torch.linspace(1, 0.5, z.shape[1]).to(z)),
         is_saddle,
     )
-
-
-DAMP = 1.0
 
 
 def krylov_curvature(

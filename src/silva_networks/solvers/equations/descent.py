@@ -156,16 +156,19 @@ class Descent:
         return change.where(change.isfinite() & trial.gradient.isfinite().all(1), torch.inf)
 
     def _penalty_change(self, trial: _Point, move: Tensor) -> Tensor:
-        """The change in h. The subgradient at the end bounds it, and is exact within a face. Across faces
-        the slopes of Moreau's envelope are integrated, which gives zero for a constraint."""
-        prox, step = self._objective.prox, self._objective.step
+        """An upper bound on the change in h. The subgradient at the end gives one that is exact within a
+        face. Across faces the slopes of Moreau's envelope give another, which is zero for a constraint."""
+        prox = self._objective.prox
         assert prox is not None
-        bound = ((trial.u - trial.z) * move).sum(1) / step
-        step = step * self._options.eps**0.25
-        midpoints = (torch.add(self._point.z, move, alpha=(k + 0.5) / 4) for k in range(4))
-        slopes = sum(z - prox(z, step) for z in midpoints) / (4 * step)
+        most, least = (((end.u - end.z) * move).sum(1) / self._objective.step for end in (trial, self._point))
+        step = self._objective.step * self._options.eps**0.25
+        points = [torch.add(self._point.z, move, alpha=k / 4) for k in range(1, 5)]
+        slopes = torch.stack([z - prox(z, step) for z in points]) / step
+        smoothing = step * slopes.square().sum(2).amax(0)
         noise = 4 * self._options.eps * (trial.z * move).abs().sum(1) / step
-        return torch.minimum(bound, (slopes * move).sum(1) + noise)
+        integral = (slopes.mean(0) * move).sum(1)
+        is_convex = least <= most + noise
+        return torch.where(is_convex, torch.minimum(most, integral + smoothing + noise), integral)
 
     def _search(self, curvature: Curvature, is_searching: Tensor) -> Tensor:
         """Backtracks along Newton's step, or lengthens it while that pays. Returns the rows that moved."""

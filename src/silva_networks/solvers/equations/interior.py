@@ -74,12 +74,12 @@ class _Barrier:
         excess = self.sign * values[:, None] + slack - self._limits
         products = slack * price
         gap = products.sum((1, 2)) / self._count
-        regularization = (REG * gap).clamp(LOW, HIGH)[:, None]
+        regularization = (1e-4 * gap).clamp(1e-11, 1e-7)[:, None]
         softness = self._used / torch.addcmul(slack, price, regularization[:, None])
         weights = price * softness
         stiffness = self._equality / regularization
         pull = stiffness * (values - self._targets)
-        normal = NormalEquations(self.program, weights.sum(1) + stiffness, regularization * RHO)
+        normal = NormalEquations(self.program, weights.sum(1) + stiffness, regularization / 100)
 
         def direction(surplus: Tensor) -> _Iterate:
             """Newton's step that lowers each slack · price by `surplus`."""
@@ -104,9 +104,6 @@ class _Barrier:
         """The step length at which a slack or a price reaches zero."""
         rates = torch.minimum(move.slack / point.slack, move.price / point.price.clamp_min(1e-300))
         return -1 / rates.amin((1, 2), True).clamp_max(-1e-300)
-
-
-REG, LOW, HIGH, RHO = 1e-4, 1e-11, 1e-7, 1e-2
 
 
 class InteriorPoint:

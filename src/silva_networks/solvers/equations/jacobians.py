@@ -69,7 +69,7 @@ class Linearization:
         return self._vjps(seeds).transpose(0, 1).contiguous()
 
     def shared_matrix(self) -> Tensor:
-        """One Jacobian for similar samples. Each gives other rows of it, so it costs no more than one's own."""
+        """One Jacobian for similar samples. Each sample gives other rows of it, which saves passes."""
         samples, size = self.z.shape
         passes = -(-size // samples)
         seeds = torch.eye(passes * samples, size, dtype=self.z.dtype, device=self.z.device)

@@ -254,7 +254,9 @@ class Newton:
             return lambda point, _: _norm(
                 (point.value.abs() - noise).clamp_min(0), terms + 1e-3 * self.here.value.abs()
             )
-        size = torch.maximum(size, self.jacobian.largest_unknown((step.abs() - self._allowed).clamp_min(0)) / 10)
+        size = torch.maximum(
+            size, self.jacobian.largest_unknown((step.abs() - self._allowed).clamp_min(0)) / 10
+        )
         slack = self._allowed / 2 * (self._excess > 1)[:, None]
         return lambda _, correction: _norm((correction.abs() - slack).clamp_min(0), size)
 
@@ -282,7 +284,7 @@ class Newton:
     def _backtrack(
         self, step: Tensor, length: Tensor, is_failing: Tensor, accepts: Callable[[Linearization], Tensor]
     ) -> Tensor:
-        """The step length of each row. Those that find none, or have needed short ones too often, give up."""
+        """The step length of each row. Rows that find none, or need short ones too often, give up."""
         trying = self._options.damping
         for cut in _CUTS[:2] if self._shares else _CUTS:
             trying /= cut

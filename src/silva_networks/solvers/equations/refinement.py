@@ -25,7 +25,7 @@ class Refinement:
         self.is_singular = jacobian.is_singular
         if self.is_singular:
             typical = z.abs().mean(1, True)
-            nearby = z + 0.1 * probes(1, z)[0].abs() * z.where(z != 0, typical.where(typical > 0, 1))
+            nearby = z + 0.1 * probes(2, z)[0].abs() * z.where(z != 0, typical.where(typical > 0, 1))
             self._nearby = Evaluation.of(equations, nearby, tracked=True)
 
     def estimate(self, rhs: Tensor, transposed: bool) -> Tensor:

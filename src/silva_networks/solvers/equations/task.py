@@ -137,7 +137,7 @@ class EquationTask(Task):
             return self.transforms.lower(matrix).detach()
 
     def on_samples(self, function: Product | None, rows: Tensor, z: Tensor) -> Product:
-        """`function`, or else the equations, for the methods, on the `rows` of the batch whose iterates are `z`."""
+        """`function`, or else the equations, on some `rows` of the ordinary iterates `z`."""
         if function is self.equations is None and not self.transforms and self.layout.infinite is None:
             can_cut = not (self.freezer and self.freezer.has_effects)
             system = System(self.problem, self.layout, can_cut=can_cut)
