@@ -219,22 +219,17 @@ class SILVADiffusionEquilibrium(EquilibriumModule, PreciseBuffers):
         cache = CachedSteps(steps, slopes, noise, config)
         with full_precision(noise.device):  # Autocast does not affect the cache.
             cached = fast_paths_allowed() and config.backward_mode != "reversible"
-
-        def solve(start: Tensor) -> SolverResult:
-            transition = partial(sweep, cache if cached else steps, noise, slopes)
-            return self.solve(
-                Problem(transition, start.transpose(0, 1), batch_dims=1, cost="moderate"), config
-            )
-
-        if guess is not None:
-            return solve(guess[1:].to(noise))
-        if not is_faster_step_by_step(noise, len(slopes), self.config):
-            return solve(noise.expand(len(slopes), *noise.shape))
+        transition = partial(sweep, cache if cached else steps, noise, slopes)
+        start = noise.expand(len(slopes), *noise.shape) if guess is None else guess[1:].to(noise)
+        problem = Problem(transition, start.transpose(0, 1), batch_dims=1, cost="moderate")
+        if guess is not None or not is_faster_step_by_step(noise, len(slopes), self.config):
+            return self.solve(problem, config)
         trajectory = step_by_step(steps.take, noise, len(slopes))
         cache.remember(trajectory[:-1], trajectory[1:])
-        with torch.no_grad():  # For the record and its failures. The steps' own gradient is the exact one.
-            result = solve(trajectory[1:])
-        result.z = trajectory[1:].transpose(0, 1)
+        states = trajectory[1:].transpose(0, 1)
+        with torch.no_grad():  # The solve only reads the cache, to make a record and to report failures.
+            result = self.solve(replace(problem, start=states, trusted=True, start_is_solution=True), config)
+        result.z = states  # With the steps' own gradient, which is exact.
         return result
 
     def _stepper(

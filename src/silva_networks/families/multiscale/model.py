@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, overload
 
 from torch import Tensor, nn
 
 from ..._torch.modes import is_batched, uncompiled
-from ...operators.gate import fast_paths_allowed
+from ..._torch.modules import snapshot
+from ...operators.gate import can_bypass, fast_paths_allowed, fingerprint
 from ...solvers.checks import check_choice, check_counts, check_shape
 from ...solvers.config import SolverConfig
 from ...solvers.problem import Problem
@@ -125,6 +126,7 @@ class SILVAMultiscaleDEQ(EquilibriumModule):
             dropout=dropout,
             **transition_kwargs,
         )
+        self._fingerprint = fingerprint(self.transition_module) if transition_module is None else None
 
     def inject(self, x: Tensor) -> tuple[Tensor, ...]:
         """What the image adds at each scale.
@@ -190,7 +192,11 @@ class SILVAMultiscaleDEQ(EquilibriumModule):
     @uncompiled
     def _solve(self, injections: tuple[Tensor, ...], initial_states: Sequence[Tensor] | None) -> SolverResult:
         start = _start(initial_states, injections)
-        result = self.solve(Problem(self.transition, start, (injections,), batch_dims=1, cost="expensive"))
+        problem = Problem(self.transition, start, (injections,), batch_dims=1, cost="expensive")
+        default_transition = can_bypass(self.transition, SILVAMultiscaleDEQ.transition)
+        if default_transition and can_bypass(self.transition_module, self._fingerprint):
+            problem = replace(problem, map=snapshot(self.transition_module), trusted=True)  # No inspection.
+        result = self.solve(problem)
         if isinstance(self.transition_module, MultiscaleTransition) and fast_paths_allowed():
             for state in result.z:
                 if state.requires_grad:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, overload
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..._torch.modes import uncompiled
+from ..._torch.modules import snapshot
+from ...operators.gate import can_bypass, fingerprint
 from ...operators.layer import initial_state
 from ...operators.tokens import check_indices
 from ...solvers.checks import check_choice, check_counts, check_shape
@@ -153,6 +156,7 @@ class SILVAGenerativeEquilibriumTransformer(EquilibriumModule):
             ]
         if injection_projection is None:
             injection_projection = nn.Linear(hidden_dim, width)
+        has_default_blocks = equilibrium_blocks is None
         if equilibrium_blocks is None:
             equilibrium_blocks = [
                 SILVAEquilibriumTransformerBlock(
@@ -171,6 +175,7 @@ class SILVAGenerativeEquilibriumTransformer(EquilibriumModule):
         self.equilibrium_blocks = nn.ModuleList(equilibrium_blocks)
         self.class_embedding = None if classes is None else nn.Embedding(classes, width)
         self.decoder = nn.Linear(hidden_dim, out_channels * patch_size**2) if decoder is None else decoder
+        self._fingerprint = fingerprint(self.equilibrium_blocks) if has_default_blocks else None
 
     def transition(self, state: Tensor, injection: Tensor, class_injection: Tensor | None = None) -> Tensor:
         """The map whose fixed point is the state: each equilibrium block in turn.
@@ -233,9 +238,7 @@ class SILVAGenerativeEquilibriumTransformer(EquilibriumModule):
             ConvergenceError: The solve failed.
         """
         injection = self._inject(images)
-        args = (injection, self._embed(labels, images.shape[0]))
-        start = initial_state(z0, injection[..., : self.hidden_dim].contiguous())
-        result = self.solve(Problem(self.transition, start, args, batch_dims=1, cost="expensive"))
+        result = self._solve(injection, self._embed(labels, images.shape[0]), z0)
         output = self.decode(result.z, images.shape[2:])
         if not return_result:
             return output
@@ -259,6 +262,20 @@ class SILVAGenerativeEquilibriumTransformer(EquilibriumModule):
         # As `F.pixel_shuffle`, whose backward fails on an empty batch.
         pixels = patches.unflatten(2, (-1, self.patch_size, self.patch_size)).unflatten(1, (rows, columns))
         return pixels.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3).contiguous()
+
+    @uncompiled
+    def _solve(self, injection: Tensor, class_injection: Tensor | None, z0: Tensor | None) -> SolverResult:
+        start = initial_state(z0, injection[..., : self.hidden_dim].contiguous())
+        problem = Problem(
+            self.transition, start, (injection, class_injection), batch_dims=1, cost="expensive"
+        )
+        default_transition = can_bypass(self.transition, SILVAGenerativeEquilibriumTransformer.transition)
+        if default_transition and can_bypass(self.equilibrium_blocks, self._fingerprint):
+            # Default blocks need no inspection, and only add the two injections, so that is done once.
+            both = injection if class_injection is None else injection + class_injection[:, None]
+            transition = snapshot(self, "equilibrium_blocks").transition
+            problem = replace(problem, map=transition, args=(both,), trusted=True)
+        return self.solve(problem)
 
     def _inject(self, images: Tensor) -> Tensor:
         check_shape("images", images, "batch", self.in_channels, "height", "width")
