@@ -1,142 +1,168 @@
 """Plain iteration, sped up without changing where it ends.
 
-After a cycle of plain steps, reduced rank extrapolation jumps to where they are heading. In terms of
-the Jacobian J, the jump multiplies the error by a polynomial q(J) with q(1) = 1. Unlike Anderson mixing,
-a jump is taken only if it cannot lead to another fixed point:
+Every few plain steps, Anderson mixing proposes a jump to where they are heading. Left to itself, mixing
+finds any fixed point, even a repelling one. So a jump is taken only if it cannot lead to another one:
 
 - The steps were contracting.
-- q does not damp any real eigenvalue above 1, so a repelling point still repels, to the same side.
+- The jump would not damp a mode whose eigenvalue is above 1. A repelling point then still repels, and to
+  the same side. A few such modes are simulated beside the real state to tell.
 - The jump is short, or the map is affine along it.
 """
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .methods import History, Picard, combine, fit_residual
+from .methods import Mixer, Picard
 from .state import Floats, Indices, Mask, to_host
 from .stopping import Monitor
 from .system import System
 
-_WORTHWHILE = 0.8  # The least fall of the residual for which to jump.
-_SHORT_JUMP = 0.02  # As a share of the way from the start. A longer jump is tested first.
+_WORTHWHILE = 0.9  # The least fall of the residual for which to jump.
+_GOOD = 0.75  # A fall that repays the mixing.
+_SHORT_JUMP = 0.05  # As a share of the way from the start. A longer jump is tested first.
 _LONGEST_JUMP = 4.0  # In the same terms.
 _AFFINE = 0.1  # How far the map may bend along a jump, as a share of the residual.
-_REPELLING = 1 + np.geomspace(1e-4, 7, 24)  # Larger eigenvalues outgrow any damping within a cycle.
+_REPELLING = 1 + np.geomspace(1e-3, 7, 12)  # Larger eigenvalues outgrow any damping.
 
 
 class Extrapolation(Picard):
-    """Plain steps, with a jump after each cycle while more than `worthwhile` steps remain.
+    """Plain steps, which jump at every `period`-th stride once more than `worthwhile` steps remain.
 
-    A cycle keeps `history` + 1 differences between iterates that are `stride` steps apart. The stride
-    doubles when a jump gains little. That spreads the cost of trying over more steps, lets fast modes
-    die between the iterates, and lifts the differences of a very slow map above its rounding.
+    A stride is one or more steps, and it doubles while jumps gain little. That spreads their cost over
+    more steps, lets fast modes die, and lifts the differences of a very slow map above its rounding.
     """
 
     def __init__(
-        self, damping: float, history: int, ridge: float | None, worthwhile: int, stride: int
+        self, damping: float, history: int, ridge: float | None, *, period: int, stride: int, worthwhile: int
     ) -> None:
         super().__init__(damping)
         self._history = history
         self._ridge = ridge
-        self._worthwhile = worthwhile
+        self._period = period
         self._stride = stride
+        self._worthwhile = worthwhile
         self._taken = 0
-        self._jumps = False
+        self._poor_jumps = 0
         self._start: Tensor | None = None
-        self._radius: Any = np.inf
+        self._radius: Any = np.inf  # How far each row may jump.
+        self._mixer: Mixer | None = None
+        self._repelling: Any = None
 
     def plan(self, system: System, monitor: Monitor, x: Tensor, steps: int) -> int:
-        cycle = (self._history + 1) * self._stride
+        cycle = self._period * self._stride
+        is_paying = self._mixer is not None and not self._poor_jumps
         has_begun = self._taken > 0 or system.problem.cost == "expensive"
-        self._jumps = has_begun and monitor.remaining > max(self._worthwhile, cycle)
-        return cycle if self._jumps else steps
+        if not has_begun or monitor.remaining <= (cycle / 2 if is_paying else max(self._worthwhile, cycle)):
+            self._mixer = None
+            return min(steps, max(self.reach, cycle))
+        if self._mixer is None:
+            self._mixer = Mixer(self._history, self._ridge)
+            self._repelling = None
+            steps = max(min(steps, 0.4 * monitor.remaining), 2)  # The rate so far is that of plain steps.
+        return cycle * int(np.clip(round(min(steps, 16) / cycle), 1, None))
 
     def advance(self, system: System, monitor: Monitor, x: Tensor, steps: int) -> tuple[Tensor, int]:
         self._taken += steps
-        if self._start is None:
-            self._start = x
-        if not self._jumps or steps < (self._history + 1) * self._stride:
+        self._start = x if self._start is None else self._start
+        cycle = self._period * self._stride
+        self.has_jumped = False
+        if self._mixer is None or steps % cycle:
+            self._mixer = None
             return self.repeat(system, x, steps), steps
-        x, vectors = self._cycle(system, x)
-        weights, gram = (
-            to_host(part) for part in fit_residual(system, vectors, monitor.focus(), self._ridge)
-        )
-        fall = np.sqrt(np.maximum(1 - (weights * gram[:, 0, 1:]).sum(1) / gram[:, 0, 0], 0))
-        wanted = monitor.open & (fall < _WORTHWHILE) & _is_safe(weights, gram, system.is_linear)
-        if wanted.any():
-            jump = combine(_on_device(_jump_coefficients(weights * wanted[:, None]), x), vectors)
-            x, wanted = (x + jump, wanted) if system.is_linear else self._tested(system, x, jump, wanted)
-        gained = np.count_nonzero(wanted & (fall < 0.6))
-        if 2 * gained < np.count_nonzero(monitor.open) and 2 * steps <= max(16, self._taken // 2):
+        focus = monitor.focus()
+        for _ in range(steps // cycle):
+            for _ in range(self._period):
+                previous = x
+                x = self.repeat(system, x, self._stride)
+                self._mixer.remember(x - previous, x)
+            x = self._jump(system, self._mixer, monitor.open, x, focus)
+        if self._poor_jumps >= 2 and cycle <= max(8, self._taken // 8):
             self._stride *= 2
+            self._mixer = None
         return x, steps
 
     def keep(self, rows: Indices) -> None:
         super().keep(rows)
         self._radius = self._radius[rows] if np.ndim(self._radius) else self._radius
+        if self._mixer is not None and self._repelling is not None:
+            self._repelling.keep(rows)
 
-    def _cycle(self, system: System, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The last iterate, and the last difference followed by the second differences in order."""
-        history = History(self._history + 1, x)
-        for slot in (*range(1, self._history + 1), 0):
-            previous = x
-            x = self.repeat(system, x, self._stride)
-            history.put(slot, x, previous)
-        slots = history.buffer.unbind()
-        for slot in range(1, self._history + 1):
-            history.put(slot, slots[(slot + 1) % len(slots)], slots[slot])
-        return x, history.first(len(slots))
+    def _jump(self, system: System, mixer: Mixer, is_open: Mask, x: Tensor, focus: Tensor | None) -> Tensor:
+        on_device, gram = mixer.fit(system, focus)
+        weights, latest, overlaps, oldest = _read_fit(on_device, gram)
+        fall = np.sqrt(np.maximum(1 - (weights * overlaps).sum(1) / latest, 0))
+        wanted = is_open & (fall < _WORTHWHILE) & (latest <= 1.001 * oldest)
+        share = 1.0 * wanted
+        if not system.is_linear:  # Otherwise there is only one fixed point to find.
+            self._repelling = self._repelling or _RepellingModes(len(x))
+            share *= self._repelling.are_spared(weights, mixer.slots(), self._period)
+        if share.any():
+            jump = mixer.correction(_on_device(-weights * share[:, None], x))
+            x, share = (x + jump, share) if system.is_linear else self._tested(system, x, jump, share)
+            self.has_jumped = True
+        if self._repelling is not None:
+            self._repelling.jump(share)
+        is_good = 2 * np.count_nonzero((share > 0) & (fall < _GOOD)) >= np.count_nonzero(is_open)
+        self._poor_jumps = 0 if is_good else self._poor_jumps + 1
+        return x
 
-    def _tested(self, system: System, x: Tensor, jump: Tensor, wanted: Mask) -> tuple[Tensor, Mask]:
-        """The iterate after as much of each jump as is safe, and the rows that jumped."""
+    def _tested(self, system: System, x: Tensor, jump: Tensor, share: Floats) -> tuple[Tensor, Floats]:
+        """The iterate after as much of each jump as is safe, and the share of it that each row took."""
         assert self._start is not None
-        travelled, length = _lengths(system, x - self._start, jump)
-        long = wanted & ~(length <= _SHORT_JUMP * travelled)
+        travelled, length = system.norms(x - self._start, jump)
+        long = (share > 0) & ~(length <= _SHORT_JUMP * travelled)
         if not long.any():
-            return x + jump, wanted
+            return x + jump, share
         allowed = np.minimum(length, np.minimum(self._radius, _LONGEST_JUMP * travelled))
+        share = np.where(long, allowed / length, share)
         base, at_base = system.recent[-1]
-        end = torch.addcmul(x, _on_device(np.where(long, allowed / length, 1)[:, None], x), jump)
-        middle = torch.lerp(base, end, 0.5)
-        bend = system.step(middle) - torch.lerp(at_base, system.step(end), 0.5)
-        size, bend_size, residual = _lengths(system, end, bend, at_base - base)
+        end = torch.addcmul(x, _on_device(share[:, None], x), jump)
+        bend = system.step(torch.lerp(base, end, 0.5)) - torch.lerp(at_base, system.step(end), 0.5)
+        size, bend_size, residual = system.norms(end, bend, at_base - base)
         refused = long & ~(bend_size <= _AFFINE * residual + 2 * system.layout.eps * size)
         self._radius = np.where(long, np.where(refused, allowed / 4, 4 * allowed), self._radius)
         if refused.any():
             end = torch.where(torch.as_tensor(refused[:, None], device=x.device), x, end)
-        return end, wanted & ~refused
+        return end, np.where(refused, 0, share)
 
 
-def _lengths(system: System, *vectors: Tensor) -> list[Floats]:
-    return [system.samples.norm(norms) for norms in system.layout.block_norms(*vectors)]
+class _RepellingModes:
+    """For each row, unknowns that a stride multiplies by an eigenvalue above 1, and that take the same
+    jumps as the state. They are scaled to be 1 after the latest jump."""
+
+    def __init__(self, rows: int) -> None:
+        self._values = np.ones((rows, 0, len(_REPELLING)))  # After each remembered stride, oldest first.
+        self._jump = np.zeros(0)
+
+    def are_spared(self, weights: Floats, slots: list[int], period: int) -> Mask:
+        """Takes `period` strides. Returns the rows whose modes would not have shrunk after the jump."""
+        strides = _REPELLING ** np.arange(1, period + 1)[:, None]
+        new = np.broadcast_to(strides, (len(weights), *strides.shape))
+        self._values = np.concatenate((self._values, new), 1)[:, -len(slots) - 1 :]
+        self._jump = -(weights[:, None, slots] @ np.diff(self._values, axis=1))[:, 0]
+        return (self._values[:, -1] + self._jump >= 1).all(1)
+
+    def jump(self, share: Floats) -> None:
+        self._values = self._values / (self._values[:, -1] + share[:, None] * self._jump)[:, None]
+
+    def keep(self, rows: Indices) -> None:
+        self._values = self._values[rows]
+
+
+def _read_fit(weights: Tensor, gram: Tensor) -> tuple[Floats, Floats, Floats, Floats]:
+    """On the host: the weights, the latest residual's square and its overlaps with the changes, and the
+    square of the oldest residual, which is the latest less all the changes."""
+    values = to_host(torch.cat((weights, gram[:, 0], gram[:, 1:, 1:].sum((1, 2))[:, None]), 1))
+    count = weights.shape[1]
+    latest = values[:, count]
+    overlaps = values[:, count + 1 : -1]
+    return values[:, :count], latest, overlaps, latest - 2 * overlaps.sum(1) + values[:, -1]
 
 
 def _on_device(values: Floats, like: Tensor) -> Tensor:
     return torch.as_tensor(values, dtype=like.dtype, device=like.device)
-
-
-def _jump_coefficients(weights: Floats) -> Floats:
-    """The jump is −Σ θᵢ uᵢ₊₁ over the differences u. This gives it in terms of a cycle's vectors."""
-    return np.concatenate((-weights.sum(1, keepdims=True), weights.cumsum(1) - weights), 1)
-
-
-@functools.cache
-def _polynomial_terms(history: int) -> tuple[Floats, Floats]:
-    """q(λ) = λᵐ − Σ θᵢ λⁱ(λ − 1). This gives λᵐ and each λⁱ(λ − 1) on the repelling eigenvalues."""
-    return _REPELLING**history, _REPELLING ** np.arange(history)[:, None] * (_REPELLING - 1)
-
-
-def _is_safe(weights: Floats, gram: Floats, is_linear: bool) -> Mask:
-    # The first difference is the last one less all the second differences.
-    first = gram[:, 0, 0] - 2 * gram[:, 0, 1:].sum(1) + gram[:, 1:, 1:].sum((1, 2))
-    contracting = gram[:, 0, 0] <= 1.001 * first
-    if is_linear:  # Then there is only one fixed point to find.
-        return contracting
-    plain, terms = _polynomial_terms(weights.shape[1])
-    return contracting & (plain - weights @ terms > 0.5).all(1)

@@ -239,7 +239,7 @@ class _Run:
         monitor = self.monitor
         is_spent = solve.step == solve.criteria.budget
         z, fz = self.system.measure(self.x, expect_last or is_spent)
-        monitor.observe(z, fz, solve.step, self.method.damping)
+        monitor.observe(z, fz, solve.step, None if self.method.has_jumped else self.method.damping)
         total = monitor.now.total
         # A budget of plain steps means "this many layers", so then the last iterate is the answer.
         lower = np.isfinite(total) if is_spent and solve.returns_last else total < solve.lowest[self.rows]

@@ -14,17 +14,21 @@ from .state import Indices
 from .stopping import Monitor
 from .system import System
 
+_LARGE_HISTORY = 1 << 16
+
 
 class Method(ABC):
     """A way to move towards a fixed point.
 
     Attributes:
         damping: The fraction of each plain step that is taken, or None if the steps are not plain.
+        has_jumped: Whether the latest plain steps were followed by anything else.
         reach: The most steps between two convergence checks.
     """
 
     name: str
     damping: float | None = None
+    has_jumped = False
     reach = 4
 
     @abstractmethod
@@ -37,11 +41,17 @@ class Method(ABC):
 
     def keep(self, rows: Indices) -> None:
         """Cuts what is remembered down to these rows."""
-        for name, value in list(vars(self).items()):
-            if isinstance(value, Tensor):
-                setattr(self, name, value[torch.as_tensor(rows, device=value.device)])
-            elif isinstance(value, History):
-                value.buffer = value.buffer[:, torch.as_tensor(rows, device=value.buffer.device)]
+        _keep_rows(self, rows)
+
+
+def _keep_rows(owner: object, rows: Indices) -> None:
+    for name, value in list(vars(owner).items()):
+        if isinstance(value, Tensor):
+            setattr(owner, name, value[torch.as_tensor(rows, device=value.device)])
+        elif isinstance(value, History):
+            value.buffer = value.buffer[:, torch.as_tensor(rows, device=value.buffer.device)]
+        elif isinstance(value, Mixer):
+            _keep_rows(value, rows)
 
 
 class Picard(Method):
@@ -85,19 +95,6 @@ class History:
         return self.buffer[:count].transpose(0, 1)
 
 
-def fit_residual(
-    system: System, vectors: Tensor, focus: Tensor | None, ridge: float | None
-) -> tuple[Tensor, Tensor]:
-    """The mix of `vectors[:, 1:]` that is nearest to `vectors[:, 0]`, and the Gram matrix of them all."""
-    if focus is not None:
-        vectors = vectors * focus[:, None]
-    gram = system.samples.sum(torch.bmm(vectors, vectors.mT))
-    finfo = torch.finfo(gram.dtype)
-    matrix = gram[:, 1:, 1:].clone()
-    matrix.diagonal(0, 1, 2).mul_(1 + (16 * finfo.eps if ridge is None else ridge)).add_(finfo.tiny)
-    return torch.linalg.solve_ex(matrix, gram[:, 0, 1:])[0].nan_to_num(0.0, 0.0, 0.0), gram
-
-
 def combine(weights: Tensor, vectors: Tensor) -> Tensor:
     """Each row's weighted sum of its (rows, count, size) `vectors`."""
     return torch.bmm(weights.reshape(-1).view(len(weights), 1, -1), vectors)[
@@ -105,45 +102,85 @@ def combine(weights: Tensor, vectors: Tensor) -> Tensor:
     ]  # Plain strides are faster.
 
 
+class Mixer:
+    """Anderson's memory: how the residual and the step's target changed over the latest `history` steps."""
+
+    _residual: Tensor
+    _target: Tensor
+    _gram: Tensor | None = None
+
+    def __init__(self, history: int, ridge: float | None) -> None:
+        self._history = history
+        self._ridge = ridge
+        self._fitted = 0
+        self.count = -1
+
+    def remember(self, residual: Tensor, target: Tensor) -> None:
+        if self.count < 0:
+            self._changes = History(self._history + 1, residual)  # The latest residual goes first.
+            self._moves = History(self._history, residual)
+        else:
+            slot = self.count % self._history
+            self._changes.put(slot + 1, residual, self._residual)
+            self._moves.put(slot, target, self._target)
+        self.count += 1
+        self._residual = residual
+        self._target = target
+
+    def slots(self) -> list[int]:
+        """Where the remembered changes are, oldest first."""
+        return [step % self._history for step in range(max(0, self.count - self._history), self.count)]
+
+    def fit(self, system: System, focus: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The mix of the changes that is nearest to the latest residual, and the Gram matrix of them all."""
+        self._changes.put(0, self._residual)
+        vectors = self._changes.first(min(self.count, self._history) + 1)
+        if focus is None and vectors.numel() >= _LARGE_HISTORY and not torch.is_grad_enabled():
+            gram = self._updated_gram(vectors)
+        else:
+            vectors = vectors if focus is None else vectors * focus[:, None]
+            gram = torch.bmm(vectors, vectors.mT)
+        gram = system.samples.sum(gram)
+        finfo = torch.finfo(gram.dtype)
+        ridge = 16 * finfo.eps if self._ridge is None else self._ridge
+        matrix = gram[:, 1:, 1:].clone()
+        matrix.diagonal(0, 1, 2).mul_(1 + ridge).add_(finfo.tiny)
+        return torch.linalg.solve_ex(matrix, gram[:, 0, 1:])[0].nan_to_num(0.0, 0.0, 0.0), gram
+
+    def correction(self, weights: Tensor) -> Tensor:
+        return combine(weights, self._moves.first(weights.shape[1]))
+
+    def _updated_gram(self, vectors: Tensor) -> Tensor:
+        """Multiplies only the vectors that were written since the last time."""
+        count = vectors.shape[1]
+        if self._gram is None:
+            self._gram = vectors.new_zeros(len(vectors), self._history + 1, self._history + 1)
+        gram = self._gram[:, :count, :count]
+        for slot in (0, *{1 + step % self._history for step in range(self._fitted, self.count)}):
+            gram[:, slot] = gram[:, :, slot] = torch.bmm(vectors[:, slot : slot + 1], vectors.mT)[:, 0]
+        self._fitted = self.count
+        return gram
+
+
 class Anderson(Method):
     """Anderson mixing of the latest `history` steps."""
 
     name = "anderson"
-    _residual: Tensor
-    _target: Tensor
 
     def __init__(self, mixing: float, history: int, ridge: float | None) -> None:
         self._mixing = mixing
-        self._history = history
-        self._ridge = ridge
-        self._count = -1
+        self._mixer = Mixer(history, ridge)
 
     def advance(self, system: System, monitor: Monitor, x: Tensor, steps: int) -> tuple[Tensor, int]:
         focus = monitor.focus()
-        if not system.samples.has_groups:
-            self._history = min(self._history, x.shape[1])
         for _ in range(steps):
-            x = self._remember(x, system.step(x))
-            if count := min(self._count, self._history):
-                weights, _ = fit_residual(system, self._changes.first(count + 1), focus, self._ridge)
-                x = x - combine(weights, self._moves.first(count))
+            fx = system.step(x)
+            residual = fx - x
+            x = fx if self._mixing == 1 else torch.lerp(x, fx, self._mixing)
+            self._mixer.remember(residual, x)
+            if self._mixer.count:
+                x = x - self._mixer.correction(self._mixer.fit(system, focus)[0])
         return x, steps
-
-    def _remember(self, x: Tensor, fx: Tensor) -> Tensor:
-        residual = fx - x
-        target = fx if self._mixing == 1 else torch.lerp(x, fx, self._mixing)
-        if self._count < 0:
-            self._changes = History(self._history + 1, x)
-            self._moves = History(self._history, x)
-        else:
-            slot = self._count % self._history
-            self._changes.put(0, residual)
-            self._changes.put(slot + 1, residual, self._residual)
-            self._moves.put(slot, target, self._target)
-        self._count += 1
-        self._residual = residual
-        self._target = target
-        return target
 
 
 class Broyden(Method):

@@ -29,7 +29,7 @@ _SETTLING_STEPS = 16
 
 def floor_of(eps: Any) -> Any:
     """The relative residual that the dtype itself cannot improve on."""
-    return eps * (2.0 - 1.75 * (eps > 1e-6))
+    return eps * (4.0 - 3.75 * (eps > 1e-6))
 
 
 def usual_noise(eps: Any) -> Any:
@@ -50,17 +50,14 @@ def is_undetermined(system: System, z: Tensor) -> Mask:
     let the fast modes of each displaced state settle.
     """
 
-    def norms(*vectors: Tensor) -> list[Floats]:
-        return [system.samples.norm(blocks) for blocks in system.layout.block_norms(*vectors)]
-
     residual = system.evaluate(z) - z
-    size, way = norms(z, z - system.start)
+    size, way = system.norms(z, z - system.start)
     shift = (z - system.start) * system.layout.expand_blocks(np.nan_to_num(0.1 * size / way)[:, None])
     flat = np.ones(len(z), dtype=bool)
     for displaced in (z - shift, z + shift):
         for _ in range(_SETTLING_STEPS):
             displaced = system.evaluate(displaced)
-        distance, change = norms(displaced - z, system.evaluate(displaced) - displaced - residual)
+        distance, change = system.norms(displaced - z, system.evaluate(displaced) - displaced - residual)
         flat &= (distance > 0.01 * size) & (change < distance * min(system.layout.eps / _UNDETERMINED, 1e-3))
     return flat
 
@@ -75,9 +72,11 @@ class Rounding:
         self._next_step = _LONG_DRIFT
         self._probes = 0
 
-    def level(self, check: Check) -> Floats:
+    def level(self, check: Check, presumed: float = 1) -> Floats:
         """The residual that rounding alone can leave in each block."""
-        return np.maximum(usual_noise(self._system.layout.block_eps) * check.size, self._noise(check))
+        return np.maximum(
+            presumed * usual_noise(self._system.layout.block_eps) * check.size, self._noise(check)
+        )
 
     def explains(self, monitor: Monitor, stagnant: Mask, damping: float | None) -> Mask:
         """Among the `stagnant` rows, those whose residual is rounding."""
@@ -104,7 +103,8 @@ class Rounding:
         before = monitor.before
         assert before is not None
         samples = self._system.samples
-        level = self.level(now)
+        # An accelerated method's residual changes direction even on a slow mode, so less is presumed.
+        level = self.level(now, 1 if damping is not None or self._system.layout.eps > 1e-6 else 1 / 8)
         unmet = now.residual > monitor.allowed
 
         def spread(norms: Floats) -> Floats:
@@ -123,14 +123,29 @@ class Rounding:
     @torch.no_grad()
     def _measure(self, check: Check, relative: Floats) -> None:
         """A third difference along a line cancels the map's slope and curvature, and leaves its noise
-        times √20. The line lies beside the state, so that a jump of the map at the state is left out."""
-        layout = self._system.layout
-        width = np.clip(2 * np.nan_to_num(relative), 8 * min(layout.eps, 2.0**-10), 2 * _COARSEST)
+        times √20. Its points are spaced to move the map's value by about the residual.
+
+        A kink or a jump of the map would pass for noise too. So the lines lie beside the state, one on
+        either side, and the smoother one counts.
+        """
+        system = self._system
+        layout = system.layout
         generator = torch.Generator().manual_seed(self._probes)
         noise = torch.rand(check.z.shape[1], generator=generator, dtype=layout.dtype, device="cpu")
-        move = check.z * layout.expand_blocks(width[:, None]) * (4 * noise - 2).to(layout.device)
-        a, b, c, d = (self._system.evaluate(check.z + count * move) for count in range(1, 5))
-        deviation = np.nan_to_num(layout.block_norms((d - a) - 3 * (c - b))[0], posinf=0) / 20**0.5
+        direction = check.z * (4 * noise - 2).to(layout.device)
+        width = np.clip(2 * np.nan_to_num(relative), 8 * min(layout.eps, 2.0**-10), 2 * _COARSEST)
+        move = direction * layout.expand_blocks(width[:, None])
+        size, response = system.norms(move, system.evaluate(check.z + move) - check.z - check.vector)
+        width = np.fmax(width * np.fmin(2 * size / response, 1), 2 * min(layout.eps, 2.0**-10))
+        move = direction * layout.expand_blocks(width[:, None])
+
+        def third_difference(side: int) -> Tensor:
+            a, b, c, d = (system.evaluate(check.z + side * count * move) for count in range(1, 5))
+            return (d - a) - 3 * (c - b)
+
+        left, right = np.nan_to_num(layout.block_norms(third_difference(-1), third_difference(1)), posinf=0)
+        is_left_smoother = system.samples.norm(left) < system.samples.norm(right)
+        deviation = np.where(is_left_smoother[:, None], left, right) / 20**0.5
         self._deviation = np.maximum(self._noise(check) / _DEVIATIONS, deviation)
         self._measured_at = np.where(check.total > self._measured_at / 4, self._measured_at, check.total)
         self._next_step = max(_LONG_DRIFT, 2 * check.step)

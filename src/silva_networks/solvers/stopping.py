@@ -111,7 +111,10 @@ class Monitor:
         margin = self._criteria.margin if self._is_opaque and not is_last else 1.0
         target = self._target(scale)
         floor = self._floor * now.size
-        self.allowed = np.maximum(target / np.maximum(self.amplification, margin)[:, None], floor)
+        estimated = target / self.amplification[:, None]
+        # The last digit above the floor takes the most steps, so there ten times the tolerance is enough.
+        estimated = np.minimum(np.maximum(4 * floor, estimated), 10 * estimated)
+        self.allowed = np.maximum(np.minimum(estimated, target / margin), floor)
         excess = samples.max(now.residual / self.allowed)
         met = excess <= 1
         if self._looks_closer() and (met & self.open).any():
@@ -222,8 +225,8 @@ class Monitor:
                 output = next((fx for x, fx in system.recent if x is fz and not system.is_indirect), None)
                 output = system.evaluate(other) if output is None else output
             move, change = system.layout.block_norms(other - now.z, output - other - now.vector)
-        error = now.residual * move / np.maximum(change - 0.5 * floor, _TINY)
-        return system.samples.any((error > 4 * target) & (now.residual > floor))
+        error = now.residual * move / np.maximum(change - 0.25 * floor, _TINY)
+        return system.samples.any((error > 10 * target) & (now.residual > floor))
 
     def _predict(self, excess: Floats, fall: Floats | None) -> None:
         waiting = self.open & ~self.converged

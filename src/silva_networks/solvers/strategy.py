@@ -99,17 +99,18 @@ def _build(name: str, config: SolverConfig, system: System) -> Method:
 
 def _build_extrapolation(damping: float, config: SolverConfig, system: System) -> Method:
     """The cheaper a step, the more of them a jump must save to repay its own cost."""
-    history = config.history or _affordable(6, system)
+    history = config.history or _affordable(8, system)
     if system.is_small(system.start):
-        return Extrapolation(damping, history, config.ridge, worthwhile=48, stride=2)
-    if system.problem.cost == "cheap":
-        return Extrapolation(damping, history, config.ridge, worthwhile=32, stride=2)
-    if system.problem.cost is None:
-        return Extrapolation(damping, history, config.ridge, worthwhile=16, stride=1)
-    return Extrapolation(damping, config.history or min(history, 4), config.ridge, worthwhile=6, stride=1)
+        return Extrapolation(damping, history, config.ridge, period=8, stride=1, worthwhile=36)
+    period, worthwhile = {"cheap": (4, 48), None: (4, 16), "moderate": (4, 6), "expensive": (2, 0)}[
+        system.problem.cost
+    ]
+    return Extrapolation(damping, history, config.ridge, period=period, stride=1, worthwhile=worthwhile)
 
 
 def _affordable(history: int, system: System) -> int:
+    if system.layout.sample_index is None:  # More vectors than dimensions add nothing.
+        history = min(history, max(1, system.layout.size))
     return min(history, max(3, _HISTORY_ELEMENTS // max(1, system.start.numel())))
 
 

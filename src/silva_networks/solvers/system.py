@@ -13,7 +13,7 @@ from .._torch import pytree
 from .problem import Iteration, Map, Problem
 from .products import Evaluation
 from .samples import samples_of
-from .state import Indices, Layout
+from .state import Floats, Indices, Layout
 
 # Below this many elements, an operation's call overhead outweighs its arithmetic.
 _SMALL_STATE = 1 << 15
@@ -112,6 +112,10 @@ class System:
         if self.records is not None:
             return self._record(z)
         return self._call(self.problem.map, z, self._map_args)
+
+    def norms(self, *vectors: Tensor) -> list[Floats]:
+        """Each row's sample's norm of each vector, on the host."""
+        return [self.samples.norm(blocks) for blocks in self.layout.block_norms(*vectors)]
 
     def recorded_at(self, z: Tensor) -> Evaluation | None:
         return self.recorded if self.recorded and self.recorded.point.is_set_to(z) else None
