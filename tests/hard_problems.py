@@ -77,7 +77,7 @@ def non_normal(rng):
 
 def chain(rng):
     """Each link copies the one before it, perhaps lazily."""
-    size = int(rng.integers(50, 600))
+    size = int(10 ** rng.uniform(1.3, 2.8))
     stay = torch.tensor(rng.choice([0, 0.5]))
     source = torch.zeros(size, dtype=torch.float64)
     source[0] = 1
@@ -118,7 +118,20 @@ def warm(rng):
     return draw
 
 
-KINDS = (slow, mixed_scales, non_normal, chain, several, warm)
+def hidden(rng):
+    """The start is far off along fast modes, and a little off along one slow mode."""
+    size = int(rng.choice([2, 10, 40]))
+    basis = orthogonal(rng, size)
+    values = torch.from_numpy(rng.uniform(-1, 1, size) * rng.uniform(0.1, 0.8))
+    values[0] = 1 - 10 ** rng.uniform(-4, -2)
+    draw = around(basis * values @ basis.T, normal(rng, size))
+    error = normal(rng, size)
+    error[0] = 10 ** rng.uniform(-9, -0.5)
+    draw.start = draw.solution + basis @ error
+    return draw
+
+
+KINDS = (slow, mixed_scales, non_normal, chain, several, warm, hidden)
 
 
 def outcome(seed):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.overrides import has_torch_function
 
 _Edge = tuple[Any, int]  # An autograd node, and which of its outputs.
 _Link = tuple[
@@ -30,6 +31,15 @@ def leaves_of(output: Tensor, besides: Tensor | None = None) -> Iterator[Tensor]
         if hasattr(node, "variable") and node not in seen:
             seen.add(node)
             yield node.variable
+
+
+def vector_jacobian_product(output: Tensor, point: Tensor, v: Tensor, create_graph: bool) -> Tensor | None:
+    """`torch.autograd.grad` that keeps the graph, without its argument checks: on a small map they take
+    a third of a backward step."""
+    if has_torch_function((output, point, v)):
+        return torch.autograd.grad(output, point, v, True, create_graph, allow_unused=True)[0]
+    run_backward: Any = torch.autograd.graph._engine_run_backward
+    return run_backward((output,), (v,), True, create_graph, (point,), True, accumulate_grad=False)[0]
 
 
 def has_reentrant_checkpoint(output: Tensor) -> bool:

@@ -8,6 +8,7 @@ backward, when its tensors or its context may have changed.
 
 from __future__ import annotations
 
+import inspect
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -168,6 +169,10 @@ class _Correction(Function):
 def _direct_part(step: _Step, grad: Tensor, v: Tensor) -> Tensor:
     """The gradient of a correction's first input, given that of its second, `v`."""
     return grad if step.inverse.takes_residual else grad - v
+
+
+# `apply` looks this signature up at every call, which costs more than a small step unless it is stored.
+_Correction.forward.__signature__ = inspect.signature(_Correction.forward)  # type: ignore[attr-defined]
 
 
 def _multiply(rhs: Tensor, solution: Tensor | None, step: _Step, is_zero: bool = False) -> Tensor:

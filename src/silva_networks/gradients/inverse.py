@@ -55,23 +55,23 @@ class Inverse(ABC):
         self._eps = max(task.layout.eps, torch.finfo(task.autocast).eps if task.autocast else 0)
 
     def apply(self, jacobian: Jacobian, rhs: Tensor, transposed: bool) -> Tensor:
-        return self.apply_to_each(jacobian, rhs[None], transposed)[0]
+        if rhs.numel() == 0:
+            return rhs
+        with full_precision(rhs.device):
+            return self._solve(jacobian, jacobian.product(transposed), rhs, transposed)
 
     def apply_to_each(self, jacobian: Jacobian, stack: Tensor, transposed: bool) -> Tensor:
         """For several right-hand sides along the first axis."""
-        if stack.numel() == 0:
-            return stack
-        product = jacobian.product(transposed)
+        if len(stack) == 1 or not jacobian.batchable or stack.numel() == 0:
+            return (
+                torch.stack([self.apply(jacobian, rhs, transposed) for rhs in stack]) if len(stack) else stack
+            )
+        products = torch.vmap(jacobian.product(transposed))
+
+        def stacked(rows: Tensor) -> Tensor:
+            return products(rows.reshape(stack.shape)).reshape(rows.shape)
+
         with full_precision(stack.device):
-            if len(stack) == 1:
-                return self._solve(jacobian, product, stack[0], transposed)[None]
-            if not jacobian.batchable:
-                return torch.stack([self._solve(jacobian, product, rhs, transposed) for rhs in stack])
-            products = torch.vmap(product)
-
-            def stacked(rows: Tensor) -> Tensor:
-                return products(rows.reshape(stack.shape)).reshape(rows.shape)
-
             return self._solve(jacobian, stacked, stack.flatten(0, 1), transposed).view(stack.shape)
 
     def is_singular(self, jacobian: Jacobian) -> bool:

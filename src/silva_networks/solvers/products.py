@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._torch.graph import vector_jacobian_product
 from .._torch.modes import is_transformed
 from .._torch.saving import unhooked
 
@@ -34,9 +35,9 @@ def pullback(output: Tensor, point: Tensor, create_graph: bool = False) -> Produ
     """v ↦ Jᵀv through autograd."""
 
     def product(v: Tensor) -> Tensor:
-        if not output.requires_grad:
+        if not (output.requires_grad and point.requires_grad):
             return torch.zeros_like(point)
-        (grad,) = torch.autograd.grad(output, point, v, True, create_graph, allow_unused=True)
+        grad = vector_jacobian_product(output, point, v, create_graph)
         return torch.zeros_like(point) if grad is None else grad
 
     return product

@@ -163,7 +163,12 @@ class Layout:
 
     def block_norms(self, *matrices: Tensor) -> Floats:
         """The norm of each block of each matrix, on the host, shaped (matrices, rows, blocks)."""
-        norms = to_host(torch.stack([self._reduce_blocks(matrix, _norm) for matrix in matrices]))
+        if self._blocks == [1]:
+            norms = to_host(torch.stack([torch.linalg.vector_norm(matrix, dim=1) for matrix in matrices]))[
+                ..., None
+            ]
+        else:
+            norms = to_host(torch.stack([self._reduce_blocks(matrix, _norm) for matrix in matrices]))
         if _SAFE_NORMS[0] < norms[0].min() and norms.max() < _SAFE_NORMS[1]:
             return norms
         return to_host(torch.stack([self._reduce_blocks(matrix, _scaled_norm) for matrix in matrices]))
@@ -203,7 +208,7 @@ class Layout:
 
 
 def to_host(values: Tensor) -> Floats:
-    return values.detach().cpu().numpy().astype(np.float64)
+    return values.numpy(force=True).astype(np.float64)
 
 
 def _norm(blocks: Tensor) -> Tensor:
