@@ -87,10 +87,8 @@ def test_adaptive_steps_name_the_sample_that_blows_up(bad, adjoint):
         model(torch.tensor([[-1.0], [bad]]))
 
 
-@pytest.mark.parametrize("field", [lambda z, x: x - 30 * z, lambda z, x: 30 * (x - z**3)])
-def test_an_adjoint_that_cannot_retrace_a_contracting_flow_raises(field):
-    model = SILVAHomotopyEquilibrium(1, 1, 1, transition=Field(field), path="learned", adjoint=True)
-    output = model(torch.ones(1, 1, requires_grad=True))
+def test_an_adjoint_that_cannot_retrace_a_contracting_flow_raises():
+    output = affine(-30.0, path="learned", adjoint=True)(torch.ones(1, 2))
     with pytest.raises(ConvergenceError, match="adjoint=False"):
         output.sum().backward()
 

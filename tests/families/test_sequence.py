@@ -100,6 +100,13 @@ def test_plain_steps_solve_any_weights_within_the_length(float64):
     assert_close(model(x)[0], one_token_at_a_time(model, x[0], 9))
 
 
+def test_auto_iterates_for_as_long_as_a_signal_takes_to_cross_the_sequence():
+    model = features(state_scale=10, local_window=1)
+    x = torch.randn(1, 130, 8)
+    with torch.no_grad():
+        assert_close(model(x, z0=torch.zeros_like(x)), model(x), rtol=0, atol=1e-3)
+
+
 @pytest.mark.parametrize("solver", ["auto", "picard"])
 def test_a_new_model_converges_on_long_blank_and_glaring_sequences(solver):
     x = torch.randn(3, 100, 8) * torch.tensor([0, 1e-2, 1e3]).view(3, 1, 1)
