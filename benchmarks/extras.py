@@ -7,7 +7,6 @@ from itertools import product
 from unittest.mock import patch
 
 import measure
-import own_maps
 import torch
 import workloads
 from cases import CASES
@@ -18,7 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import silva_networks as silva
-from silva_networks.solvers import kernels
+from silva_networks._torch import kernels
 
 
 def graph_step(family, nodes):
@@ -160,18 +159,13 @@ def _family_step(case, size):
     return bench.ours("train", bench.trained, bench.batch(size))
 
 
-def _map_step(name):
-    bench = own_maps.MapBench(name)
-    return lambda: bench.step(own_maps.ours)
-
-
 def jobs():
     steps = {
         f"{case.name}/{size}": partial(_family_step, case, size)
         for case in CASES
         for size in SIZES
         if case.name in ("mondeq", "silva_layer")
-    } | {name: partial(_map_step, name) for name in own_maps.MAPS if name.startswith(("easy", "attention"))}
+    }
     yield {f"extra/kernels/{name}": partial(kernel_gain, step) for name, step in steps.items()}
     for family, nodes in product(("ignn", "mignn", "eignn", "mgnni", "pgcn_deq"), (100_000, 1_000_000)):
         yield {f"extra/million/{family}/{nodes}": partial(graph_step, family, nodes)}

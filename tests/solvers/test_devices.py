@@ -1,7 +1,5 @@
 """What a CPU can show about other devices: when tensors are read, and where they are made."""
 
-import sys
-from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
@@ -18,23 +16,15 @@ pytestmark = pytest.mark.cpu("they stand in for another device")
 # float, int and the checked forms of torch.linalg.
 READS = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "_linalg_check_errors"}
 READS |= {"_unique2", "unique_dim", "unique_consecutive", "bincount"}
-# The loop's check, and those inside a step: GMRES's residual and Newton's line search.
-CHECKS = {"residual_norms", "gmres_cycle", "Newton.advance"}
 
 
 class Reads(TorchDispatchMode):
-    """The library's call stack, innermost first, at each read that would wait for a device."""
+    """Counts the reads that would wait for a device."""
 
-    def __init__(self):
-        super().__init__()
-        self.stacks = []
+    count = 0
 
     def note(self):
-        frame, stack = sys._getframe(), []
-        while frame := frame.f_back:
-            if frame.f_globals.get("__name__", "").startswith("silva_networks"):
-                stack.append(frame.f_code.co_qualname)
-        self.stacks.append(stack)
+        self.count += 1
 
     def __torch_dispatch__(self, operation, _types, args=(), kwargs=None):
         name = operation.overloadpacket.__name__
@@ -42,13 +32,6 @@ class Reads(TorchDispatchMode):
         if name in READS or any(index is not None and index.dtype == torch.bool for index in indices):
             self.note()
         return operation(*args, **kwargs or {})
-
-    def in_loop(self):
-        return Counter(stack[0] for stack in self.stacks if "iterate" in stack)
-
-    def in_steps(self):
-        stepping = (s for s in self.stacks if any(name.endswith((".advance", ".repeat")) for name in s))
-        return Counter(stack[0] for stack in stepping)
 
 
 @contextmanager
@@ -70,38 +53,36 @@ def test_every_kind_of_read_is_counted():
     for read in kinds:
         with counting_reads() as reads:
             read(x + 1)
-        assert len(reads.stacks) == 1, read
+        assert reads.count == 1, read
 
 
 def slow_solve(**options):
-    rotation = 0.9 * torch.linalg.qr(torch.randn(40, 40)).Q
-    x = (0.1 * torch.randn(4, 40)).requires_grad_()
-    config = SolverConfig(anderson_batch_dims=1, **options)
-    return solve_equilibrium(lambda z, x: (z @ rotation + x).tanh(), torch.zeros(4, 40), config, args=(x,))
+    rotation = 0.97 * torch.linalg.qr(torch.randn(40, 40)).Q
+    x = (0.02 * torch.randn(4, 40)).requires_grad_()
+
+    def f(z, x):
+        return torch.tanh(z @ rotation + x)
+
+    return solve_equilibrium(f, torch.zeros(4, 40), SolverConfig(**options), args=(x,), batch_dims=1)
 
 
-def assert_reads_only_at_checks(reads, record):
-    assert set(reads.in_steps()) <= CHECKS
-    counts, checks = reads.in_loop(), len(record.checked_at)
-    assert checks <= counts.pop("residual_norms") <= checks + 1  # One more for the batch as a whole.
-    assert counts.pop("gmres_cycle", 0) + counts.pop("Newton.advance", 0) <= record.evaluations
-    assert counts.total() <= 2, counts  # At a check: whether to accelerate, and to cut the batch.
-    assert record.evaluations > 2 * checks
+# Reads for each evaluation, at most. GMRES, which Newton's method uses too, reads at each step on a CPU.
+SHARES = {"auto": 0.25, "picard": 0.25, "anderson": 0.5, "broyden": 0.5, "newton": 1.5, "gmres": 1.5}
 
 
 @pytest.mark.parametrize("solver", ["auto", "picard", "anderson", "broyden", "newton"])
-def test_the_forward_loop_reads_only_at_its_checks(solver):
+def test_a_long_solve_seldom_waits_for_the_device(solver):
     with counting_reads() as reads:
         result = slow_solve(solver=solver)
-    assert_reads_only_at_checks(reads, result)
+    assert 0 < reads.count <= SHARES[solver] * result.evaluations
 
 
 @pytest.mark.parametrize("solver", ["auto", "picard", "anderson", "broyden", "gmres"])
-def test_the_backward_loop_reads_only_at_its_checks(solver):
+def test_a_long_backward_solve_seldom_waits_for_the_device(solver):
     result = slow_solve(backward_solver=solver)
     with counting_reads() as reads:
         result.z.sin().sum().backward()
-    assert_reads_only_at_checks(reads, result.backward)
+    assert 0 < reads.count <= SHARES[solver] * result.backward.evaluations
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -5,11 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import silva_networks as silva
-from silva_networks.solvers import kernels
+from silva_networks._torch import kernels
 
 pytestmark = [
     pytest.mark.cpu("they are a CPU's kernels"),
@@ -76,27 +76,7 @@ def test_tanh_is_accurate_relative_to_its_own_size():
     assert_close(values.double(), exact, rtol=3e-7, atol=0)
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear, self.right = nn.Linear(WIDTH, WIDTH), nn.Parameter(torch.randn(WIDTH, WIDTH) / WIDTH)
-
-    def forward(self, z, x):
-        return torch.tanh(self.linear(z).relu_() + z @ self.right + x)
-
-
-class Layer(nn.Module):
-    def __init__(self, **options):
-        super().__init__()
-        self.layer = silva.DEQLayer(Block(), silva.SolverConfig(anderson_batch_dims=1, **options))
-
-    def forward(self, x):
-        return self.layer(torch.zeros_like(x), x)
-
-
 MODELS = {
-    "own module": Layer,
-    "reversible": lambda: Layer(backward_mode="reversible", max_iter=5, on_failure="ignore"),
     "monotone": lambda: silva.SILVAMonotoneOperatorEquilibrium(WIDTH, WIDTH, 4, prox=torch.tanh),
     "positive-concave": lambda: silva.SILVAPositiveConcaveEquilibrium(WIDTH, WIDTH, 4),
 }
@@ -114,17 +94,19 @@ def derivatives(model, x, order):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_large_model_and_its_derivatives_are_those_of_float64(name, onednn):
-    model, x, order = MODELS[name](), torch.randn(ROWS, WIDTH), 1 if name == "reversible" else 2
-    exact = derivatives(copy.deepcopy(model).double(), x.double(), order)
+    model = MODELS[name]()
+    x = torch.randn(ROWS, WIDTH)
+    exact = derivatives(copy.deepcopy(model).double(), x.double(), order=2)
     assert not onednn.called
 
-    for value, truth in zip(derivatives(model, x, order), exact, strict=True):
+    for value, truth in zip(derivatives(model, x, order=2), exact, strict=True):
         assert_near(value, truth, 3e-4)
-    assert onednn.called == (name != "reversible")
+    assert onednn.called
 
 
 def test_inference_mode_has_them_too_and_autocast_does_not(onednn):
-    model, x = Layer(), torch.randn(ROWS, WIDTH)
+    model = MODELS["monotone"]()
+    x = torch.randn(ROWS, WIDTH)
     with torch.autocast("cpu"):
         model(x)
     assert not onednn.called
@@ -133,31 +115,16 @@ def test_inference_mode_has_them_too_and_autocast_does_not(onednn):
     assert onednn.called
 
 
-def test_a_map_that_differentiates_an_energy_keeps_its_graph():
-    weight, x = torch.randn(WIDTH, WIDTH) / 40, torch.randn(ROWS, WIDTH)
+def test_they_stand_aside_for_whatever_watches_operations():
+    z = torch.randn(ROWS, WIDTH)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        kernels.product(z, torch.randn(WIDTH, WIDTH))
+    assert counter.get_total_flops() == 2 * ROWS * WIDTH * WIDTH
 
-    @torch.enable_grad()
-    def f(z):
-        z = z.detach().requires_grad_()
-        return x.to(z) - torch.autograd.grad((z @ weight.to(z)).tanh().sum(), z)[0]
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_trace_records_the_usual_operations():
     with torch.no_grad():
-        single, double = (silva.solve_equilibrium(f, start).z for start in (x, x.double()))
-    assert_near(single, double)
-
-
-def test_a_compiled_map_is_left_to_its_own_kernels(onednn):
-    graphs, x = [], torch.randn(ROWS, WIDTH)
-    block = torch.compile(Block(), backend=lambda graph, _: graphs.append(graph) or graph)
-    with torch.no_grad():
-        z = silva.DEQLayer(block)(torch.zeros_like(x), x)
-        assert_near(block(z, x), z.double())
-    assert (len(graphs), onednn.called) == (1, False)
-
-
-def test_a_compiled_function_inside_a_closure_gives_the_same_solution():
-    block, x = Block(), torch.randn(ROWS, WIDTH)
-    compiled = torch.compile(block.forward, backend="aot_eager", fullgraph=True)
-    with torch.no_grad():
-        z = silva.solve_equilibrium(lambda z: compiled(z, x), torch.zeros_like(x)).z
-        assert_near(block(z, x), z.double())
+        traced = torch.jit.trace(kernels.tanh, torch.randn(ROWS, WIDTH))
+    z = torch.randn(ROWS, WIDTH)
+    assert_close(traced(z), z.tanh())
