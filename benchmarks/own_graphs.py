@@ -95,6 +95,7 @@ GRAPHS = {
     "chameleon": (partial(public, name="chameleon"), 2),
     "wisconsin": (partial(public, name="wisconsin"), 5),
     "42-classes-bare": (partial(generated, classes=42, degree=20, signal=0.3, train=700), 3),
+    "20-classes-bare": (partial(generated, classes=20, degree=10, signal=0.5, train=140), 2),
     "30-classes": (partial(generated, classes=30, degree=8, signal=0.4, train=600, features=32), 2),
     "alike": (partial(generated, classes=3, degree=5, signal=0.6, train=60, features=30), 2),
     "unlike": (partial(generated, classes=4, degree=6, signal=0.7, train=80, features=20, unlike=True), 2),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -24,6 +25,8 @@ def _load(root: Path, name: str) -> tuple[GraphSet, int, Tensor]:
     files = [f"{name}_{part}.txt" for part in ("A", "graph_indicator", "graph_labels", "node_labels")]
     check_downloaded(root, "TUDataset", name, f"{name}/raw", files)
     data = read_tu(root / name / "raw")
+    if not all(np.isfinite(values).all() for values in data.parts.values()):
+        raise TaskError(f"{root / name} does not hold the raw files of {name}: some values are not finite.")
     node_labels = torch.from_numpy(data.parts["node_labels"][:, 0]).long()
     x = F.one_hot(node_labels - node_labels.min()).float()
     _, labels = torch.from_numpy(data.parts["graph_labels"][:, 0]).unique(return_inverse=True)

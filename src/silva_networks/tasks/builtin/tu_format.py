@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,8 +42,6 @@ def read_tu(folder: Path) -> TUData:
 
     graph_of_node = _read_positions(indicator, "one graph", columns=1)[:, 0]
     graphs = np.unique(graph_of_node)
-    if len(graphs) == 0:
-        raise TaskError(f"{indicator} is empty.")
     if (skipped := graphs != np.arange(len(graphs))).any():
         raise TaskError(
             f"{indicator} gives no node to graph {skipped.argmax() + 1}. Number the graphs 1, 2, 3, …"
@@ -86,8 +83,10 @@ def _read_numbers(path: Path) -> np.ndarray:
     if not path.is_file():
         raise TaskError(f"The TU format needs {path}, which is missing.")
     try:
-        with warnings.catch_warnings(action="ignore"):  # For an empty file, which the callers judge.
-            return np.loadtxt(path, delimiter=",", ndmin=2, encoding="utf-8-sig")
+        lines = path.read_text("utf-8-sig").rstrip().splitlines()
+        if not lines:
+            raise TaskError(f"{path} is empty.")
+        return np.loadtxt(filter(str.strip, lines), delimiter=",", comments=None, ndmin=2)
     except ValueError as error:
         problem = str(error).partition(";")[0].rstrip(".")  # The rest is advice on NumPy's arguments.
         raise TaskError(
@@ -98,14 +97,14 @@ def _read_numbers(path: Path) -> np.ndarray:
 def _read_positions(path: Path, what: str, columns: int) -> np.ndarray:
     """Whole numbers that count from 1 in the file, and from 0 in the result."""
     numbers = _read_numbers(path)
-    if numbers.size and numbers.shape[1] != columns:
+    if numbers.shape[1] != columns:
         raise TaskError(f"{path} must name {what} on each line; it has {numbers.shape[1]} numbers on each.")
     if (wrong := ~((numbers >= 1) & (numbers < 2**53) & (numbers == numbers.round()))).any():
         raise TaskError(
             f"{path} must name {what} on each line, by whole numbers that count from 1; "
             f"line {wrong.any(1).argmax() + 1} has {numbers[wrong][0]:g}."
         )
-    return numbers.reshape(-1, columns).astype(np.int64) - 1
+    return numbers.astype(np.int64) - 1
 
 
 def _read_adjacency(path: Path, graph_of_node: np.ndarray) -> scipy.sparse.csr_array:

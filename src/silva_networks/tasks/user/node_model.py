@@ -18,8 +18,8 @@ from .votes import label_votes, marked_targets
 
 Nodes = Tensor | slice
 
-# The prior weights of the joint, own and far heads, the neighbours' vote and label propagation.
-PRIOR_MIXTURE = (0.3, 0.2, 0.3, 0.2, 0.2)
+# The prior weights of the joint, own and far heads, and of the three `label_votes`.
+PRIOR_MIXTURE = (0.3, 0.2, 0.3, 0.2, 0.2, 0.2)
 
 _HOPS = 2  # Before the equilibrium, as part of its injection.
 _TARGET_GAIN = 4  # One known target must be heard beside many features.
@@ -84,7 +84,7 @@ class _NodeNetwork(nn.Module):
 
 
 class NodeModel(_NodeNetwork):
-    """A weighted sum of three trained heads and two votes of the known targets.
+    """A weighted sum of three trained heads and three votes of the known targets.
 
     The `own` head reads a node's features, and the `far` head the equilibrium. The joint head reads both and
     the neighbours' mean, so it can learn that linked nodes differ. With few targets the most flexible head
@@ -109,7 +109,7 @@ class NodeModel(_NodeNetwork):
         return torch.tensordot(self.mixture, self.components(data, nodes), 1)
 
     def components(self, data: NodeInputs, nodes: Nodes) -> Tensor:
-        """What `mixture` weighs, shaped (5, nodes, outputs)."""
+        """What `mixture` weighs, shaped (6, nodes, outputs)."""
         return torch.cat((self.heads(data, nodes), data.votes[:, nodes]))
 
     def heads(self, data: NodeInputs, nodes: Nodes) -> Tensor:

@@ -20,7 +20,7 @@ from .target import Target
 
 _WORD_COLUMNS = 50  # This many columns that are mostly zero count as a bag of words.
 _MOST_SHOWN = 0.7  # Of the training targets, in one step.
-_MIXTURE_NODES = 2000  # Enough to fit five weights.
+_MIXTURE_NODES = 2000  # Enough to fit six weights.
 _MIXTURE_PENALTY = 2.0  # Keeps the mixture near its prior when validation nodes are few.
 _GCN_WEIGHT_DECAYS = (5e-3, 1e-4)
 

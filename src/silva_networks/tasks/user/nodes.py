@@ -63,6 +63,9 @@ def nodes(request: Request) -> Iterator[Experiment]:
         raise TaskError("mignn has no guarantee on a directed graph. Choose another --family.")
     examples, edges, id_name, notes = _read(request.data, options)
     node_training.keep_words_sparse(examples)
+    for feature, parsed in zip(examples.features, examples.columns, strict=True):
+        if feature.bounds:  # Predicting for the run's own table must not warn of its held-out nodes.
+            feature.bounds = [float(np.nanmin(parsed.values)), float(np.nanmax(parsed.values))]
     target = examples.target
     split = examples.split
 

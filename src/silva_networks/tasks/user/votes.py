@@ -13,6 +13,7 @@ from .scoring import usual_value
 
 _PROPAGATION_HOPS = 12
 _PROPAGATION_DECAY = 0.85
+_ROUNDS = 6
 _SMOOTHING = 0.1
 
 
@@ -27,9 +28,11 @@ def _on_all_nodes(graph: SILVAGraph, known: Tensor, answers: Tensor, width: int)
 
 
 def label_votes(graph: SILVAGraph, known: Tensor, answers: Tensor, width: int) -> Tensor:
-    """The neighbours' vote and label propagation (Zhou et al., 2004), shaped (2, nodes, width).
+    """Three estimates of each node's target, shaped (3, nodes, width) and on the scale of a model's outputs.
 
-    Both are on the scale of a model's outputs, and neutral at a node that no known target reaches.
+    They are the neighbours' vote; label propagation (Zhou et al., 2004); and that again after some rounds in
+    which each node follows its neighbours' estimates, which finds communities. All are neutral at a node
+    that no known target reaches.
     """
     targets = _on_all_nodes(graph, known, answers, width)
     near_sums, near_weights = graph(targets).split(width, 1)
@@ -38,11 +41,23 @@ def label_votes(graph: SILVAGraph, known: Tensor, answers: Tensor, width: int) -
     for _ in range(_PROPAGATION_HOPS):
         spread = propagate(targets + _PROPAGATION_DECAY * spread)
     far_sums, far_weights = spread.split(width, 1)
+    fixed = targets[known, :width]
     if answers.is_floating_point():
-        return torch.stack((near_sums / (near_weights + 1), far_sums / far_weights.clamp_min(1e-12)))
-    # Far from a node, the commonest class wins every vote, so each class is divided by its size.
-    shares = F.normalize(far_sums / (targets[:, :width].sum(0) + 1), p=1)
-    return torch.stack((near_sums / (near_weights + 1).sqrt(), (shares + _SMOOTHING / width).log()))
+        far = settled = far_sums / far_weights.clamp_min(1e-12)
+        for _ in range(_ROUNDS):
+            settled = graph.normalized("row")(settled.index_copy(0, known, fixed))
+        return torch.stack((near_sums / (near_weights + 1), far, settled))
+    far = settled = _class_shares(far_sums)
+    for _ in range(_ROUNDS):
+        sharpened = F.normalize(settled**3, p=1)
+        settled = _class_shares(propagate(sharpened.index_copy(0, known, fixed)))
+    log_shares = ((shares + _SMOOTHING / width).log() for shares in (far, settled))
+    return torch.stack((near_sums / (near_weights + 1).sqrt(), *log_shares))
+
+
+def _class_shares(sums: Tensor) -> Tensor:
+    """Each class gets the same total first; otherwise the commonest would win every distant vote."""
+    return F.normalize(F.normalize(sums, p=1, dim=0), p=1, dim=1)
 
 
 def neighbours_baseline(examples: Examples, graph: SILVAGraph) -> np.ndarray:
