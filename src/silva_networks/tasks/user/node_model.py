@@ -19,7 +19,7 @@ from .votes import label_votes, marked_targets
 Nodes = Tensor | slice
 
 # The prior weights of the joint, own and far heads, and of the three `label_votes`.
-PRIOR_MIXTURE = (0.3, 0.2, 0.3, 0.2, 0.2, 0.2)
+PRIOR_MIXTURE = (0.3, 0.2, 0.3, 0.3, 0.3, 0.3)
 
 _HOPS = 2  # Before the equilibrium, as part of its injection.
 _TARGET_GAIN = 4  # One known target must be heard beside many features.

@@ -21,7 +21,8 @@ from .target import Target
 _WORD_COLUMNS = 50  # This many columns that are mostly zero count as a bag of words.
 _MOST_SHOWN = 0.7  # Of the training targets, in one step.
 _MIXTURE_NODES = 2000  # Enough to fit six weights.
-_MIXTURE_PENALTY = 2.0  # Keeps the mixture near its prior when validation nodes are few.
+# These keep the mixture near its prior when validation nodes are few. The votes need larger weights.
+_MIXTURE_PENALTIES = (2.0, 2.0, 2.0, 0.2, 0.2, 0.2)
 _GCN_WEIGHT_DECAYS = (5e-3, 1e-4)
 
 
@@ -116,11 +117,12 @@ def _fit_mixture(mixture: Tensor, components: Tensor, answers: Tensor) -> None:
     answers = answers[::stride].cpu()
     answers = answers.double() if answers.is_floating_point() else answers
     prior = components.new_tensor(PRIOR_MIXTURE)
+    penalties = components.new_tensor(_MIXTURE_PENALTIES)
 
     def value_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         weights = torch.tensor(point, requires_grad=True)
         value = len(answers) * _error(torch.tensordot(weights, components, 1), answers)
-        value = value + _MIXTURE_PENALTY * (weights - prior).square().sum()
+        value = value + penalties @ (weights - prior).square()
         return value.item(), torch.autograd.grad(value, weights)[0].numpy()
 
     bounds = scipy.optimize.Bounds(0, np.inf)
