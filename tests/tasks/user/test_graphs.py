@@ -183,3 +183,14 @@ def test_a_broken_tu_folder_is_explained(tu_folder, part, text, message):
         path.write_text(text)
     with pytest.raises(TaskError, match=message):
         next(experiments(make_request("graphs", data=tu_folder)))
+
+
+@pytest.mark.parametrize("family", ["mgnni", "ignn"])
+def test_the_other_families_reopen_with_weights_directions_and_a_named_graph_column(tmp_path, family):
+    nodes, edges, targets = (table.rename(columns={"molecule": "sample"}) for table in molecules(12))
+    edges["weight"] = 100 + edges.index
+    settings = {"family": family, "graph": "sample", "directed": True, "epochs": 1}
+    runs.run(request_for(tmp_path, nodes, edges, targets, **settings), tmp_path / "run")
+    saved = pd.read_csv(tmp_path / "run/test_predictions.csv", index_col="sample")["probability_yes"]
+    predicted = load_run(tmp_path / "run").predict(nodes, edges=edges).set_index("sample")["probability_yes"]
+    np.testing.assert_allclose(predicted[saved.index], saved, atol=1e-4)
