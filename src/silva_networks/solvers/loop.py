@@ -13,7 +13,7 @@ from .config import SolverConfig
 from .methods import Method, Picard
 from .progress import Progress
 from .result import CONVERGED, DIVERGED, MAX_ITER, NON_FINITE, SINGULAR, STALLED, UNREPEATABLE, SolveRecord
-from .rounding import floor_of, is_undetermined, may_be_undetermined, usual_noise
+from .rounding import Steps, floor_of, is_undetermined, may_be_undetermined, usual_noise
 from .samples import samples_of
 from .state import Indices, Layout, Mask
 from .stopping import Monitor, StoppingCriteria
@@ -194,7 +194,8 @@ class _Run:
         while self.monitor.open.any() and solve.step != solve.criteria.budget:
             self._drop_finished_rows()
             steps = steps_to_check(self.system, self.monitor, self.x, solve.step - self.first_step)
-            steps = self.method.plan(self.system, self.monitor, self.x, steps)
+            if not (self.monitor.rounding.is_suspected and self.method.damping):
+                steps = self.method.plan(self.system, self.monitor, self.x, steps)
             self.x, taken = self.method.advance(self.system, self.monitor, self.x, self._until_stop(steps))
             solve.step += taken
             self._check(expect_last=taken >= 0.8 * self.monitor.remaining)
@@ -239,7 +240,7 @@ class _Run:
         monitor = self.monitor
         is_spent = solve.step == solve.criteria.budget
         z, fz = self.system.measure(self.x, expect_last or is_spent)
-        monitor.observe(z, fz, solve.step, None if self.method.has_jumped else self.method.damping)
+        monitor.observe(z, fz, solve.step, Steps(self.method.damping, self.method.has_jumped))
         total = monitor.now.total
         # A budget of plain steps means "this many layers", so then the last iterate is the answer.
         lower = np.isfinite(total) if is_spent and solve.returns_last else total < solve.lowest[self.rows]

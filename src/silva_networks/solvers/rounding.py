@@ -7,7 +7,7 @@ a small residual stops falling, the rounding is measured.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,11 +20,31 @@ if TYPE_CHECKING:
     from .stopping import Check, Monitor
 
 _COARSEST = 2.0**-7  # The spacing of bfloat16. A larger relative residual is not taken for rounding.
-_DEVIATIONS = 5  # A residual within this many standard deviations of the noise is noise.
+_DEVIATIONS = 6  # A residual within this many standard deviations of the noise is noise.
+_INDIRECT_DEVIATIONS = 48  # A family's iteration rounds in its own way, so it rests further off.
+_INDIRECT_DEVIATIONS = 48  # A family's iteration rounds in its own way, so it rests further off.
+_BURIED = 3  # Within this many, a block of a sample that is at its floor is noise even if it drifts.
+_ROUGH = 0.05  # Rounding bends a line by this share of its rise. Kinks and curvature do far less.
 _LEAST_STEPS = 4  # Over fewer plain steps, drift and noise look alike.
 _LONG_DRIFT = 64
 _UNDETERMINED = 0.02  # If rounding can move the state by this share of its size, it is no answer.
 _SETTLING_STEPS = 16
+
+
+class Steps(NamedTuple):
+    """How the state moved between two checks.
+
+    Attributes:
+        damping: The fraction of each plain step that was taken, or None if the steps were of another kind.
+        have_jumped: Whether extrapolation followed the plain steps.
+    """
+
+    damping: float | None
+    have_jumped: bool
+
+    @property
+    def are_plain(self) -> bool:
+        return self.damping is not None and not self.have_jumped
 
 
 def floor_of(eps: Any) -> Any:
@@ -67,86 +87,125 @@ class Rounding:
 
     def __init__(self, system: System) -> None:
         self._system = system
+        self._deviations = _INDIRECT_DEVIATIONS if system.is_indirect else _DEVIATIONS
         self._deviation: Any = 0.0
-        self._measured_at: Any = np.inf  # Each row's total residual at the latest measurement.
+        self._measured_at: Any = np.inf  # Each row's total residual when it was measured.
         self._next_step = _LONG_DRIFT
         self._probes = 0
+        self._rounds = 0
+        self._last_step = 0
+        self.is_suspected = False  # Whether every unconverged row looks as if it were at its noise.
 
     def level(self, check: Check, presumed: float = 1) -> Floats:
-        """The residual that rounding alone can leave in each block."""
-        return np.maximum(
-            presumed * usual_noise(self._system.layout.block_eps) * check.size, self._noise(check)
-        )
+        """The residual that rounding alone can leave in each block. Before any measurement, it is
+        `presumed` times the usual noise."""
+        usual = presumed * usual_noise(self._system.layout.block_eps) * check.size
+        return np.maximum(usual, self._deviations * self._noise(check))
 
-    def explains(self, monitor: Monitor, stagnant: Mask, damping: float | None) -> Mask:
-        """Among the `stagnant` rows, those whose residual is rounding."""
+    def explains(self, monitor: Monitor, rows: Mask, stagnant: Mask, steps: Steps) -> Mask:
+        """Those of the unconverged `rows` whose residual is rounding.
+
+        It may be if it is small and `stagnant`, or if the sample as a whole is at its floor and only small
+        blocks are not.
+        """
         now = monitor.now
-        samples = self._system.samples
-        relative = now.total / samples.norm(now.size)
-        candidates = stagnant & (relative <= max(_COARSEST, 4 * self._system.layout.eps))
+        eps = self._system.layout.eps
+        relative = now.total / self._system.samples.norm(now.size)
+        at_floor = rows & (relative <= floor_of(eps))
+        candidates = at_floor | (rows & stagnant & (relative <= max(_COARSEST, 4 * eps)))
         if not candidates.any():
             return candidates
-        explained, drifting = self._judge(monitor, damping)
+        explained, drifting = self._judge(monitor, at_floor, steps)
         unexplained = candidates & ~explained
-        if (unexplained & ~drifting).any() or (unexplained.any() and now.step >= self._next_step):
+        is_due = now.step >= self._next_step or (self._rounds == 0 and at_floor.any())
+        if (unexplained & (is_due | (stagnant & ~drifting))).any() and now.step > 1.2 * self._last_step:
             self._measure(now, relative)
-            explained, _ = self._judge(monitor, damping)
+            explained, _ = self._judge(monitor, at_floor, steps)
+        self.is_suspected = steps.are_plain and not (rows & ~explained & ~(candidates & ~drifting)).any()
         return candidates & explained
 
     def _noise(self, check: Check) -> Any:
-        """The measurement holds only at about the residual for which it was made."""
-        return _DEVIATIONS * self._deviation * (check.total > self._measured_at / 4)[:, None]
+        """Each block's standard deviation. It holds only at about the residual at which it was measured."""
+        return self._deviation * (check.total > self._measured_at / 4)[:, None]
 
-    def _judge(self, monitor: Monitor, damping: float | None) -> tuple[Mask, Mask]:
+    def _judge(self, monitor: Monitor, at_floor: Mask, steps: Steps) -> tuple[Mask, Mask]:
         """Which rows have only noise left, and which keep moving one way."""
         now = monitor.now
         before = monitor.before
         assert before is not None
         samples = self._system.samples
+        is_plain = steps.are_plain
         # An accelerated method's residual changes direction even on a slow mode, so less is presumed.
-        level = self.level(now, 1 if damping is not None or self._system.layout.eps > 1e-6 else 1 / 8)
-        unmet = now.residual > monitor.allowed
+        level = self.level(now, 1 if is_plain or self._system.layout.eps > 1e-6 else 1 / 8)
+        unmet = now.residual > np.maximum(monitor.allowed, _BURIED * self._noise(now) * at_floor[:, None])
 
         def spread(norms: Floats) -> Floats:
             return samples.norm(np.where(unmet, norms / (level + 1e-300), 0))
 
         residual = spread(now.residual)
-        steps = now.step - before.step
-        if damping is None:
-            drifting = spread(monitor.change()) < 0.5 * residual
-        else:  # Noise moves the state as a random walk does, and drift in proportion to the steps.
-            drifting = (spread(now.move) > 1.5 * steps**0.5 * damping * residual) | (steps < _LEAST_STEPS)
-        within = ~samples.any(unmet & (now.residual > level)) & (residual > 0.5 * spread(before.residual))
-        buried = ~samples.any(unmet & (now.residual > self._noise(now) / _DEVIATIONS))
-        return within & (buried | ~drifting), drifting
+        count = now.step - before.step
+        is_within = ~samples.any(unmet & (now.residual > level))
+        if self._system.is_indirect:
+            # Its rounding spreads further than the map's, and at rest its residual stays the same.
+            is_within = samples.norm(now.residual) <= samples.norm(level)
+            wander = 1.5 * np.sqrt(count * monitor.amplification) * residual
+            drifting = (residual < 0.9 * spread(before.residual)) | (spread(now.move) > wander)
+        else:
+            drifting = np.ones_like(is_within)
+            if steps.damping is not None and count >= _LEAST_STEPS:
+                # Noise moves the state as a random walk does, and drift in proportion to the steps.
+                drifting = spread(now.move) > 1.5 * count**0.5 * steps.damping * residual
+            if not is_plain:
+                drifting &= spread(monitor.change()) < 0.5 * residual
+            if steps.damping is None:  # Such a method may come to rest in the noise, with a steady residual.
+                drifting &= samples.any(unmet & (now.residual > _BURIED * self._noise(now)))
+        has_stopped = (residual > 0.5 * spread(before.residual)) & ~drifting
+        return ~samples.any(unmet) | (is_within & has_stopped), drifting
 
     @torch.no_grad()
     def _measure(self, check: Check, relative: Floats) -> None:
         """A third difference along a line cancels the map's slope and curvature, and leaves its noise
         times √20. Its points are spaced to move the map's value by about the residual.
 
-        A kink or a jump of the map would pass for noise too. So the lines lie beside the state, one on
-        either side, and the smoother one counts.
+        A kink or a jump of the map would pass for noise too. So there are two lines, both beside the
+        state, and one that is far rougher than the other is left out.
         """
         system = self._system
         layout = system.layout
-        generator = torch.Generator().manual_seed(self._probes)
-        noise = torch.rand(check.z.shape[1], generator=generator, dtype=layout.dtype, device="cpu")
-        direction = check.z * (4 * noise - 2).to(layout.device)
-        width = np.clip(2 * np.nan_to_num(relative), 8 * min(layout.eps, 2.0**-10), 2 * _COARSEST)
-        move = direction * layout.expand_blocks(width[:, None])
+        least_width = 2 * min(layout.eps, 2.0**-10)
+        width = np.clip(2 * np.nan_to_num(relative), 4 * least_width, 2 * _COARSEST)
+        move = self._random_move(check.z, width)
         size, response = system.norms(move, system.evaluate(check.z + move) - check.z - check.vector)
-        width = np.fmax(width * np.fmin(2 * size / response, 1), 2 * min(layout.eps, 2.0**-10))
-        move = direction * layout.expand_blocks(width[:, None])
-
-        def third_difference(side: int) -> Tensor:
-            a, b, c, d = (system.evaluate(check.z + side * count * move) for count in range(1, 5))
-            return (d - a) - 3 * (c - b)
-
-        left, right = np.nan_to_num(layout.block_norms(third_difference(-1), third_difference(1)), posinf=0)
-        is_left_smoother = system.samples.norm(left) < system.samples.norm(right)
-        deviation = np.where(is_left_smoother[:, None], left, right) / 20**0.5
-        self._deviation = np.maximum(self._noise(check) / _DEVIATIONS, deviation)
+        width = np.fmax(width * np.fmin(2 * size / response, 1), least_width)
+        # A small state can rest far closer than the spacing of the map's numbers, so later rounds go wider.
+        widening = np.where(check.total > self._measured_at / 4, 8 ** (self._rounds % 4), 1)
+        width = np.minimum(width * widening, 2 * _COARSEST)
+        deviations = []
+        for _ in range(2):
+            move = self._random_move(check.z, width)
+            a, b, c, d = (system.evaluate(check.z + count * move) for count in range(1, 5))
+            third, first = np.nan_to_num(layout.block_norms((d - a) - 3 * (c - b), d - a), posinf=0)
+            # A block also gets the noise of what feeds it, in proportion to how it responds to them.
+            share = system.samples.norm(third) / (system.samples.norm(first) + 1e-300)
+            is_valid = (widening == 1) | (3 * share / 20**0.5 > _ROUGH)
+            deviation = np.maximum(third, np.minimum(share, 1)[:, None] * first) / 20**0.5
+            deviations.append(deviation * is_valid[:, None])
+        ratio = (system.samples.norm(deviations[0]) / system.samples.norm(deviations[1]))[:, None]
+        deviation = np.maximum(deviations[0] * ~(ratio > 3), deviations[1] * ~(ratio < 1 / 3))
+        self._deviation = np.maximum(self._noise(check), deviation)
         self._measured_at = np.where(check.total > self._measured_at / 4, self._measured_at, check.total)
         self._next_step = max(_LONG_DRIFT, 2 * check.step)
+        self._last_step = check.step
+        self._rounds += 1
+
+    def _random_move(self, z: Tensor, width: Floats) -> Tensor:
+        """Changes each entry by up to twice `width` of itself, so zeros and signs stay."""
         self._probes += 1
+        generator = torch.Generator().manual_seed(self._probes)
+        noise = torch.rand(
+            z.shape if self._system.samples.has_groups else z.shape[1],
+            generator=generator,
+            dtype=z.dtype,
+            device="cpu",
+        )
+        return z * (4 * noise - 2).to(z.device) * self._system.layout.expand_blocks(width[:, None])

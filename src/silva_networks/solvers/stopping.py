@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .rounding import Rounding, floor_of
+from .rounding import Rounding, Steps, floor_of
 from .state import Floats, Indices, Mask
 from .system import System
 
@@ -100,8 +100,8 @@ class Monitor:
         self.open: Mask = np.ones(len(amplification), dtype=bool)
         self.remaining = math.inf
 
-    def observe(self, z: Tensor, fz: Tensor, step: int, damping: float | None) -> None:
-        """Takes in a check. `damping` is that of the steps since the last one, if they were plain."""
+    def observe(self, z: Tensor, fz: Tensor, step: int, steps: Steps) -> None:
+        """Takes in a check."""
         samples = self._system.samples
         self._measure(z, fz, step)
         now = self.now
@@ -119,8 +119,9 @@ class Monitor:
         met = excess <= 1
         if self._looks_closer() and (met & self.open).any():
             met &= ~self._hides_slow_mode(fz, target, floor)
-        if fall is not None and (stagnant := self.open & ~met & (fall < math.log(2))).any():
-            met |= self.rounding.explains(self, stagnant, damping)
+        self.rounding.is_suspected = False
+        if fall is not None and (rest := self.open & ~met).any():
+            met |= self.rounding.explains(self, rest, fall < math.log(2), steps)
         if self._criteria.relative:
             self.reported = now.total / (samples.norm(now.size) + _TINY)
         else:

@@ -130,10 +130,12 @@ def head_start(system: System, method: Method, criteria: StoppingCriteria) -> in
 def steps_to_check(system: System, monitor: Monitor, x: Tensor, taken: int) -> int:
     """Checks are not free, so go straight to the step at which convergence is expected. Early rates
     mislead, so the distance grows only with the steps `taken` so far."""
+    if monitor.rounding.is_suspected:
+        return _FIRST_CHECK + 1
     if taken == 0 or monitor.remaining == math.inf:
         return max(_FIRST_CHECK, taken // 4)
     if system.is_small(x):  # Then it is better to overshoot than to check twice.
-        return math.ceil(min(1.05 * monitor.remaining + 0.5, 6 * taken))
+        return math.ceil(min(1.05 * monitor.remaining + 0.5, 6 * taken, 24 + taken // 8))
     if system.problem.cost in ("moderate", "expensive"):
         return math.ceil(min(monitor.remaining, 2 * taken, max(16, taken // 3)))
     return math.ceil(min(1.05 * monitor.remaining, 3 * taken))

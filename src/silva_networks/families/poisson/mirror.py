@@ -17,6 +17,7 @@ from ...solvers.products import with_pullback
 Operator = Callable[[Tensor], Tensor]
 
 _SUFFICIENT = 0.1  # The share of the first-order decrease that a step must achieve.
+_SHORT_STEP = 0.03  # As a share of each pixel's shifted intensity.
 _HALVINGS = 40
 _SHIFT = 0.02  # Of the mean intensity.
 _LONGEST = 1e4  # Of the spectral steps' lengths.
@@ -140,7 +141,11 @@ class PoissonObjective:
             size = size + 8 * old.penalty.abs()
         elif old.penalty_gradient is not None and new.penalty_gradient is not None:
             rise = rise + _total(old.penalty_gradient.lerp(new.penalty_gradient, end_weight) * move)
-        descends = (after <= (2 * _SUFFICIENT - 1) * before) & (rise <= self._eps * size)
+        falls = rise <= self._eps * size
+        if move.dtype == torch.float32:
+            # A GPU may compute Ψ in TF32, too roughly to judge a short step. There the slopes suffice.
+            falls = falls | ((move / (old.x + self.shift)).flatten(1).abs().amax(1) <= _SHORT_STEP)
+        descends = falls & (after <= (2 * _SUFFICIENT - 1) * before)
         return ~descends & (before < 0)  # Shortening would help neither a zero step nor a NaN.
 
     def backtrack(self, x: Tensor, step: Step) -> Tensor:
@@ -184,6 +189,7 @@ class SpectralDescent:
     def __init__(self, objective: PoissonObjective, start: Tensor, length: Tensor) -> None:
         self._objective = objective
         self._length = length
+        self._least = length / 4
         self._point: Point | None = None
         self._start = start
 
@@ -203,7 +209,11 @@ class SpectralDescent:
         short = curvature / _total((change * move.sign()).square_() * metric)  # Without pixels at a bound.
         length = torch.where(short < 0.5 * long, short, long)
         length = torch.where(curvature > 0, length, 2 * self._length).clamp_max(_LONGEST)
-        self._length = torch.where(rejected, length.clamp(self._length / 16, self._length / 2), length)
+        retry = length.clamp(self._length / 16, self._length / 2)
+        # Rounding in the gradient looks like curvature, and under TF32 would shrink the steps to nothing.
+        # So only a rejected step lowers the least length.
+        self._least = torch.where(rejected, self._least.minimum(retry / 4), self._least)
+        self._length = torch.where(rejected, retry, length.maximum(self._least))
         pairs: Any = zip(old, new, strict=True)
         self._point = Point(*(b if a is None else torch.where(_spread(rejected, a), a, b) for a, b in pairs))
         return self._point.x
