@@ -37,6 +37,7 @@ from .datasets.transport import make_graph_transport_dataset as make_graph_trans
 from .datasets.transport import make_monotone_chain_dataset as make_monotone_chain_dataset
 from .diagnostics import Diagnosis as Diagnosis
 from .diagnostics import diagnose as diagnose
+from .diagnostics import spectral_radius as spectral_radius
 from .families.dae.model import SILVADAEOutput as SILVADAEOutput
 from .families.dae.model import SILVAImplicitDAEStep as SILVAImplicitDAEStep
 from .families.delta.cache import SILVADeltaOperator as SILVADeltaOperator

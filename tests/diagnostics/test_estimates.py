@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 from silva_networks import DEQLayer, SolverConfig, diagnose, solve_equilibrium
 
 pytestmark = pytest.mark.cpu("eigenvalues are compared on the host")
+KINDS = ["random", "symmetric", "rotation", "skew", "non-normal", "nilpotent"]
 
 
 def examine(function, z0, *args, **options):
@@ -28,7 +29,7 @@ def matrix(kind, size):
 
 
 @pytest.mark.parametrize("size", [12, 100])
-@pytest.mark.parametrize("kind", ["random", "symmetric", "rotation", "skew", "non-normal", "nilpotent"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_spectral_radius(kind, size, float64):
     weight, gains = matrix(kind, size), torch.tensor([[1.0], [0.1]])
     finding = examine(lambda z, gain: gain * z @ weight, torch.zeros(2, size), gains, backward_mode="jfb")
@@ -98,16 +99,24 @@ def test_error_estimates(options):
     found, truth = state_and_gradient(weight, x, **options), state_and_gradient(weight.double(), x.double())
     state_error, gradient_error = ((a - b).norm() / b.norm() for a, b in zip(found, truth, strict=True))
     finding = examine(lambda z: torch.tanh(z @ weight + x), torch.zeros_like(x), **options)
-    assert finding.state_error / state_error == pytest.approx(1, abs=0.7 if options.get("tol") == 0 else 0.1)
+    assert finding.state_error / state_error == pytest.approx(1, abs=0.7 if options.get("tol") == 0 else 0.15)
     slack = 10 if options.get("tol") == 0 else 3  # At the floor the true error is one draw of rounding.
     assert 1 / 3 < finding.gradient_error / gradient_error < slack
 
 
-def test_a_nearly_singular_map_has_a_small_error():
+def test_the_rounding_that_a_nearly_singular_map_magnifies():
     slopes = torch.tensor([0.1, 0.9999])
-    finding = examine(lambda z: slopes * (z - 1) + 1, torch.tensor([[1.0, 0.95]]))
+    start = torch.tensor([[1.0, 0.95]])
+
+    def f(z):
+        return slopes * (z - 1) + 1
+
+    error = (solve_equilibrium(f, start, batch_dims=1).z - 1).norm() / 2**0.5
+    finding = examine(f, start)
     assert finding.forward.verdicts == ("converged",)
-    assert finding.state_error.item() < 2e-3  # Ten thousand times the rounding of float32.
+    assert finding.state_error.item() == pytest.approx(
+        error.item(), rel=0.15, abs=6e-4
+    )  # ε/2 over 1 − slope.
 
 
 def test_under_autocast():

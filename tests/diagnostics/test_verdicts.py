@@ -113,3 +113,27 @@ def test_an_infinite_slope_is_a_backward_failure():
     finding = examine(lambda z, x: z.sqrt() / 2 + x, torch.zeros(2, 1), torch.tensor([[0.0], [1.0]]))
     assert finding.forward.ok
     assert finding.backward.verdicts == ("non-finite", "converged")
+
+
+@pytest.mark.parametrize("budget", [5, None])
+@pytest.mark.parametrize("function", [lambda z: 1 + 1.2 * (z - 1), lambda z: 1 - 1.2 * (z - 1)])
+def test_a_solve_that_ends_near_a_repelling_point_has_not_diverged(function, budget):
+    finding = examine(function, torch.full((1, 2), 1.0005), solver="picard", max_iter=budget)
+    assert finding.forward.residuals < 3e-3
+    assert finding.forward.verdicts == ("unstable",)
+    assert "SolverConfig.for_training()" in finding.remedies[0]
+
+
+def test_leaving_a_repelling_point_for_an_attracting_one_is_a_spent_budget():
+    start = torch.full((1, 2), 1e-4)
+    finding = examine(lambda z: 5 + torch.tanh(1.03 * (z - 5)), 5 + start, solver="picard", max_iter=5)
+    assert finding.forward.verdicts == ("budget spent",)
+
+
+def test_an_absolute_tolerance_under_the_rounding_floor():
+    weight = torch.randn(64, 64) / 12
+    finding = examine(
+        lambda z: torch.tanh(z @ weight + 1), torch.zeros(1, 64), tol=1e-12, stop_mode="absolute"
+    )
+    assert not finding.ok
+    assert finding.forward.verdicts == ("rounding floor",)

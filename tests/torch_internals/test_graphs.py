@@ -1,18 +1,7 @@
 import pytest
 import torch
 
-from silva_networks._torch.graphs import assert_when_run, stored_entries, to_coo
-
-
-def test_an_exported_assertion_is_checked_on_each_input():
-    class Positive(torch.nn.Module):
-        def forward(self, x):
-            assert_when_run((x > 0).all(), "must be positive")
-            return x + 1
-
-    program = torch.export.export(Positive(), (torch.ones(2),)).module()
-    with pytest.raises(RuntimeError, match="must be positive"):
-        program(-torch.ones(2))
+from silva_networks._torch.graphs import stored_entries, to_coo
 
 
 def test_an_uncoalesced_matrix_shows_its_entries_as_stored():

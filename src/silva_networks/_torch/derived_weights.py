@@ -1,4 +1,8 @@
-"""Keeps weights that PyTorch derives at each call, as `spectral_norm` does, for a whole solve."""
+"""Keeps weights that PyTorch derives at each call, as `spectral_norm` does, for a whole solve.
+
+`parametrize.cached()` would hold a user's own parametrisations too, and misses the older norms, whose
+hooks only a module's private table lists.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,9 @@ class DerivedWeight:
     """
 
     def __init__(self, module: nn.Module, maker: Any) -> None:
-        self._module, self._maker, self._tracked = module, maker, torch.is_grad_enabled()
+        self._module = module
+        self._maker = maker
+        self._tracked = torch.is_grad_enabled()
         self._method = "forward" if maker is module else "compute_weight"
         self._thread = threading.get_ident()
         self._value: Tensor | None = None
@@ -50,7 +56,8 @@ class DerivedWeight:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        thread, derive = threading.get_ident(), getattr(type(self._maker), self._method)
+        thread = threading.get_ident()
+        derive = getattr(type(self._maker), self._method)
 
         def weight(*args: Any, **keywords: Any) -> Any:
             return self._value if threading.get_ident() == thread else derive(self._maker, *args, **keywords)

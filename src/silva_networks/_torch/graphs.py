@@ -1,4 +1,4 @@
-"""What checking and converting a graph needs of PyTorch's private parts."""
+"""What converting a graph's sparse matrix needs of PyTorch's private parts."""
 
 from __future__ import annotations
 
@@ -6,11 +6,6 @@ import torch
 from torch import Tensor
 
 from .modes import unwrapped
-
-
-def assert_when_run(condition: Tensor, message: str) -> None:
-    """Puts a check into an exported program. `torch._check` would need the value while tracing."""
-    torch._assert_async(condition, message)
 
 
 def stored_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -81,7 +81,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (z,), (_, for_right, for_offset) = ctx.saved_tensors, ctx.needs_input_grad
+        (z,) = ctx.saved_tensors
+        _, for_right, for_offset = ctx.needs_input_grad
         right_grad = product(z.T, grad) if for_right else None
         return None, right_grad, grad if for_offset else None
 

@@ -18,10 +18,13 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from . import pytree
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_eager_lock, _eager_stance = threading.Lock(), ExitStack()
+_eager_lock = threading.Lock()
+_eager_stance = ExitStack()
 _eager_callers = 0
 
 
@@ -73,6 +76,14 @@ def outside_inference() -> Iterator[None]:
     differentiate = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
         yield
+
+
+def ordinary_tensors(values: R) -> R:
+    """`values`, with a copy of each tensor that was made in inference mode, which autograd cannot save.
+    Call it outside that mode."""
+    if not any(isinstance(leaf, Tensor) and leaf.is_inference() for leaf in pytree.tree_leaves(values)):
+        return values
+    return pytree.tree_map_only(Tensor, torch.clone, values)
 
 
 def unwrapped(values: Tensor) -> Tensor:

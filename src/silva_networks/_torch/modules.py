@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sized
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -39,6 +41,29 @@ def global_hooks() -> list[Any]:
         *registry._global_backward_hooks.values(),
         *registry._global_backward_pre_hooks.values(),
     ]
+
+
+@contextmanager
+def after_every_forward(hook: Callable[..., None]) -> Iterator[None]:
+    """A global forward hook that gets the keywords too, and runs even if the module raised."""
+    handle = registry.register_module_forward_hook(hook, with_kwargs=True, always_call=True)
+    try:
+        yield
+    finally:
+        handle.remove()
+        # PyTorch leaves this entry behind, and `torch.compile` would warn of global hooks ever after.
+        registry._global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
+def attribute_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which assignments to the module's own attributes, parameters and buffers land.
+
+    There are none under `functional_call`, which only the stack shows. The module then holds another's
+    tensors, and gets its own back without our help.
+    """
+    if any(frame.f_code.co_name.endswith("functional_call") for frame, _ in traceback.walk_stack(None)):
+        return []
+    return [vars(module), module._parameters, module._buffers]
 
 
 def children(module: nn.Module) -> Iterable[nn.Module]:

@@ -1,4 +1,7 @@
-"""The default random generators' state, and whether a call draws from them."""
+"""The default random generators' state, and whether a call draws from them.
+
+Dispatch modes, and the switch that turns `torch.func` off, have only private names.
+"""
 
 from __future__ import annotations
 

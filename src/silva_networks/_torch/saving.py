@@ -1,7 +1,8 @@
 """Lets activation checkpointing and offloading save an evaluation that is differentiated many times.
 
 They work by hooks on saved tensors. Left to themselves, they would restore the evaluation's
-activations, by running the whole solve again, for every step of the backward solve.
+activations, by running the whole solve again, for every step of the backward solve. PyTorch has
+no public way to ask whether such hooks are installed.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Keeps communication between processes out of a solve.
 
 Each process takes the steps that its own samples need. A map that communicates would pair one
-process's step with another's next layer, which hangs or mixes up their data.
+process's step with another's next layer, which hangs or mixes up their data. Only private names list
+the process groups and count their collectives.
 """
 
 from __future__ import annotations

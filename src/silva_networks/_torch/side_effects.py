@@ -143,6 +143,13 @@ class Freezer:
             for buffer in present:
                 buffer.rewind()
 
+    def undo(self) -> None:
+        """Leaves the random state and the buffers as they were before the first call."""
+        if self._is_random:
+            self._random.rewind()
+        for buffer in self._changed:
+            buffer.rewind()
+
     def _first_call(self) -> None:
         self.modules: set[nn.Module] = set()
         self._watched: list[_Buffer] = []

@@ -6,57 +6,56 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..solvers.products import Product
-from ..solvers.result import SolveRecord, SolverResult
+from ..solvers.result import CONVERGED, SolveRecord, SolverResult
 from ..solvers.solve import solve
+from ..solvers.state import State
 from ..solvers.stopping import StoppingCriteria
 from ..solvers.task import Task
-from . import spectrum
 from .findings import EquilibriumDiagnosis, SolveDiagnosis
-from .spectrum import noise_like, norms
-from .verdicts import examined_verdicts, plain_verdicts
+from .linearization import Linearization, precision_of
+from .spectrum import correction, leading_eigenvalues, noise_like, norms
+from .verdicts import Verdicts, examined_verdicts, plain_verdicts
+
+_VANISHED = 1e-14  # The error of a state that converged to zero is relative to this share of its start.
 
 
 class Examination:
-    """The state is packed as (samples, size). `finding` starts with what the record alone tells."""
+    """Fills in the diagnosis of a task that has just been solved.
+
+    Attributes:
+        finding: It starts with what the record alone tells.
+    """
 
     def __init__(self, name: str, task: Task, result: SolverResult) -> None:
-        self._problem = task.problem
-        self._config = config = task.config
+        config = task.config
+        self._task = task
         self._result = result
-        self._layout = layout = task.layout
-        goal = task.criteria
-        if task.autocast and layout.eps > 1e-10:
-            goal = replace(goal, eps=torch.finfo(task.autocast).eps)
-        if layout.sample_index is not None:  # The experiments treat a batch of graphs as one system.
-            self._layout = layout = layout.coupled(result.z)
-        self._z = layout.pack(result.z).detach().clone()
-        self._goal = goal
-        tol = self._goal.tolerance if config.backward_tol is None else config.backward_tol
-        self._backward_goal = replace(self._goal, tol=tol, relative=config.backward_stop_mode == "relative")
+        self._z = task.layout.pack(result.z).detach().clone()
+        self._criteria = replace(task.criteria, eps=precision_of(task))
+        self._backward_criteria = replace(
+            self._criteria,
+            tol=config.tol if config.backward_tol is None else config.backward_tol,
+            relative=config.backward_stop_mode == "relative",
+        )
         self._samples = len(result.status)
         self._probe_record: SolveRecord | None = None
-        verdicts = plain_verdicts(result, goal.tolerance)
-        self.finding = EquilibriumDiagnosis(name, self._course(result, verdicts, goal))
-
-    def image(self, z: Tensor) -> Tensor:
-        """The map, on any reshaping of the packed state."""
-        state = self._layout.unpack(z.reshape(self._z.shape))
-        return self._layout.pack(self._problem.map(state, *self._problem.args)).reshape(z.shape)
+        verdicts = plain_verdicts(result, self._criteria.tolerance)
+        self.finding = EquilibriumDiagnosis(name, self._summary(result, verdicts, self._criteria))
 
     def visit_solution(self) -> None:
         """One call of the map, in which the equilibria that it contains can be examined."""
+        problem = self._task.problem
         with self._guarded(), torch.no_grad():
-            self.image(self._z)
+            problem.map(self._task.layout.unpack(self._z), *problem.args)
 
     def run(self, limit: float) -> None:
-        """Complete `finding`, unless the state has more than `limit` numbers."""
+        """Completes `finding`, unless the state has more than `limit` numbers."""
         if self._z.numel() > limit:
             self.finding.note = "The state is large, so its spectrum and errors are left to diagnose()."
         if not 0 < self._z.numel() <= limit:
@@ -65,8 +64,27 @@ class Examination:
             cotangent = noise_like(self._z, 1)
             gradient, self._probe_record = self._probe(cotangent)
             with torch.no_grad():
-                self._measure(cotangent, gradient)
-            self.finding.backward_mode = self._config.backward_mode
+                local = Linearization(self._task, self._z, coupled=self._samples == 1)
+                eigenvalues, settled = leading_eigenvalues(local.product, local.z)
+                self.finding.eigenvalues = self._for_each_sample(eigenvalues)
+                self.finding.radius_settled = self._for_each_sample(settled)
+                move, state_error = self._examine_forward(local)
+                if gradient is not None:
+                    self._examine_backward(local, cotangent, gradient, move, state_error)
+            self.finding.backward_mode = self._task.config.backward_mode
+
+    def adopt_real_backward(self) -> None:
+        """If the model's own backward pass reached this solve, it counts for more than the probe."""
+        real = self._result.backward
+        probed = self.finding.backward
+        if real is None:
+            return
+        verdicts = plain_verdicts(real, self._backward_criteria.tolerance)
+        if probed and self._probe_record and len(real._codes) == len(self._probe_record._codes):
+            same_failure = (real._codes != CONVERGED) & (real._codes == self._probe_record._codes)
+            examined = np.array(probed.verdicts[: len(verdicts)], dtype=object)
+            verdicts = np.where(same_failure, examined, verdicts)
+        self.finding.backward = self._summary(real, verdicts, self._backward_criteria)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -76,80 +94,81 @@ class Examination:
         except Exception as error:
             self.finding.note = f"Experiments on the map ended early, with {type(error).__name__}: {error}"
 
-    def adopt_real_backward(self) -> None:
-        """If the model's own backward pass reached this solve, it counts for more than the probe."""
-        real, probed = self._result.backward, self.finding.backward
-        if real is None:
+    def _examine_forward(self, local: Linearization) -> tuple[Tensor, Tensor]:
+        """Returns the move from the state to the exact solution, and its relative size."""
+        problem = self._task.problem
+        start = local.rows.of(self._task.layout.pack(problem.start))
+        is_picard = self._result.solver == "picard"
+        is_plain = is_picard and problem.iteration is None
+        forward = self._judge(self._result, self._criteria, local.function, local.z, is_plain)
+        self.finding.forward = forward
+        if is_picard and not is_plain:
+            forward.solver = "the family's iteration"
+        if 0 not in forward.curve:  # The loop skips checks that it knows would fail.
+            forward.curve = {0: self._worst_residual(local.function, start), **forward.curve}
+        least_size = _VANISHED * norms(start).nan_to_num(0, 0)
+        move, error = _estimate_error(local.forward, local.z, local.function(local.z), local.eps, least_size)
+        self.finding.state_error = self._for_each_sample(error)
+        self.finding.gradient_error = torch.full_like(self.finding.state_error, math.nan)
+        return move, error
+
+    def _examine_backward(
+        self, local: Linearization, cotangent: Tensor, gradient: Tensor, move: Tensor, state_error: Tensor
+    ) -> None:
+        transposed = local.transposed
+        if transposed is None:
             return
-        verdicts = plain_verdicts(real, self._backward_goal.tolerance)
-        if probed is not None and self._probe_record is not None and len(real._codes) == len(probed.verdicts):
-            same_failure = (real._codes != 0) & (real._codes == self._probe_record._codes)
-            verdicts = np.where(same_failure, np.array(probed.verdicts, dtype=object), verdicts)
-        self.finding.backward = self._course(real, verdicts, self._backward_goal)
-
-    def _measure(self, cotangent: Tensor, gradient: Tensor | None) -> None:
-        finding, eps, z = self.finding, self._goal.eps, self._z
-        transposed = spectrum.transposed_product(self.image, z)
-        forward = spectrum.forward_product(self.image, z, transposed, eps)
-        if transposed is None and not forward(cotangent).any():  # The map ignores the state.
-            transposed = torch.zeros_like
-        if spectrum.couples_rows(transposed or forward, z):
-            z, transposed, forward = z.reshape(1, -1), _as_one(transposed, z), _as_one(forward, z)
-        finding.eigenvalues, finding.radius_settled = map(
-            self._for_each_sample, spectrum.leading_eigenvalues(transposed or forward, z)
-        )
-
-        def judge(
-            record: SolveRecord, goal: StoppingCriteria, step: Product, x: Tensor, plain: bool
-        ) -> SolveDiagnosis:
-            if self._problem.sample_index is not None:
-                return self._course(record, plain_verdicts(record, goal.tolerance), goal)
-            rows = len(record._codes)
-            damping = self._config.alpha if plain else None
-            values = finding.eigenvalues.reshape(rows, -1)
-            on_rows = lambda v: step(v.reshape(z.shape)).reshape(rows, -1)  # noqa: E731
-            verdicts = examined_verdicts(record, goal, on_rows, x.reshape(rows, -1), values, damping)
-            return self._course(record, verdicts, goal)
-
-        plain = self._result.solver == "picard" and self._problem.iteration is None
-        finding.forward = judge(self._result, self._goal, self.image, z, plain)
-        if self._problem.iteration is not None and self._result.solver == "picard":
-            finding.forward.solver = "the family's iteration"
-        if 0 not in finding.forward.curve:  # The loop skips checks that it knows would fail.
-            finding.forward.curve = {0: self._first_residual(), **finding.forward.curve}
-        move, state_error = _error(forward, z, self.image(z), eps)
-        finding.state_error = self._for_each_sample(state_error)
-        finding.gradient_error = torch.full_like(finding.state_error, math.nan)
-        if gradient is None or transposed is None:
-            return
-        g, v = cotangent.reshape(z.shape), gradient.reshape(z.shape)
+        g = local.rows.of(cotangent)
+        v = local.rows.of(gradient)
         if record := self._probe_record:
-            plain = record.solver == "picard" and self._problem.adjoint is None
-            finding.backward = judge(record, self._backward_goal, lambda v: g + transposed(v), v, plain)
+            is_plain = record.solver == "picard" and self._task.problem.adjoint is None
+            self.finding.backward = self._judge(
+                record, self._backward_criteria, lambda v: g + transposed(v), v, is_plain
+            )
         # The exact gradient is that at the exact state, and a weight's gradient is proportional to both.
-        near = (state_error < 0.5)[:, None]
-        exact = spectrum.transposed_product(self.image, torch.where(near, z + move, z)) or transposed
-        _, error = _error(exact, v, g + exact(v), eps)
-        finding.gradient_error = self._for_each_sample(error + state_error)
+        exact_state = torch.where((state_error < 0.5)[:, None], local.z + move, local.z)
+        exact = local.transposed_at(exact_state) or transposed
+        _, error = _estimate_error(exact, v, g + exact(v), local.eps)
+        self.finding.gradient_error = self._for_each_sample(error + state_error)
+
+    def _judge(
+        self, record: SolveRecord, criteria: StoppingCriteria, step: Product, x: Tensor, is_plain: bool
+    ) -> SolveDiagnosis:
+        damping = self._task.config.alpha if is_plain else None
+        verdicts = examined_verdicts(record, criteria, step, x, self.finding.eigenvalues, damping)
+        return self._summary(record, verdicts, criteria)
 
     def _for_each_sample(self, values: Tensor) -> Tensor:
         """Samples that turned out to be coupled share their one value."""
         return values.cpu().expand(self._samples, *values.shape[1:])
 
-    def _first_residual(self) -> float:
-        image = self.image(start := self._layout.pack(self._problem.start))
-        return float((norms(image - start) / (norms(image) if self._goal.relative else 1)).nan_to_num().max())
+    def _worst_residual(self, function: Product, z: Tensor) -> float:
+        fz = function(z)
+        scale = norms(fz) if self._criteria.relative else 1
+        return float((norms(fz - z) / scale).nan_to_num().max())
 
     def _probe(self, cotangent: Tensor) -> tuple[Tensor | None, SolveRecord | None]:
-        """What the configured backward mode makes of (I − Jᵀ)⁻¹cotangent: the gradient of a shift that
-        is added to the map."""
-        problem, config, layout = self._problem, self._config, self._layout
+        """What the configured backward mode makes of (I − Jᵀ)⁻¹·cotangent, and the record of its solve.
+
+        That is the gradient of a shift which is added to the map.
+        """
+        problem = self._task.problem
+        config = self._task.config
+        layout = self._task.layout
         shift = torch.zeros_like(self._z, requires_grad=True)
 
-        def shifted(state: Any) -> Any:
+        def shifted(state: State) -> State:
             return layout.unpack(layout.pack(problem.map(state, *problem.args)) + shift)
 
-        probe = replace(problem, map=shifted, args=(), iteration=None, linear=None, aux=None)
+        probe = replace(
+            problem,
+            map=shifted,
+            args=(),
+            iteration=None,
+            linear=None,
+            aux=None,
+            sample_index=layout.sample_index,
+        )
         steps = config.phantom_steps_at(None)
         config = replace(config, indexing=(), n_states=None, phantom_steps=steps, derivative_order=1)
         if not config.follows_steps:  # Then it starts from the answer, and accepts that as it is.
@@ -165,17 +184,18 @@ class Examination:
             return None, None
         return gradient, result.backward
 
-    def _course(self, record: SolveRecord, verdicts: Any, goal: StoppingCriteria) -> SolveDiagnosis:
-        return SolveDiagnosis.of(record, verdicts, goal.tolerance, self._samples)
+    def _summary(self, record: SolveRecord, verdicts: Verdicts, criteria: StoppingCriteria) -> SolveDiagnosis:
+        return SolveDiagnosis.of(record, verdicts, criteria.tolerance, self._samples)
 
 
-def _as_one(product: Any, like: Tensor) -> Any:
-    return product and (lambda v: product(v.reshape(like.shape)).reshape(1, -1))
+def _estimate_error(
+    product: Product, x: Tensor, fx: Tensor, eps: float, least_size: Tensor | float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Newton's correction of `x`, and its relative size.
 
-
-def _error(product: Product, x: Tensor, image: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Newton's correction of `x`, and its relative size. A residual of zero is still known only to
-    rounding, which I − J magnifies like any other, so that much noise is added."""
-    move = spectrum.correction(product, image - x + eps / 4 * x * noise_like(x, 2))
-    size = norms(move) / norms(x + move).clamp_min(torch.finfo(x.dtype).tiny)
-    return move, torch.where(move.isinf().any(1), math.inf, size)
+    A residual of zero is still known only to rounding, which (I − J)⁻¹ magnifies like any other, so that
+    much noise is added.
+    """
+    move = correction(product, fx - x + eps / 4 * x * noise_like(x, 2))
+    size = norms(x + move).clamp_min(least_size + torch.finfo(x.dtype).tiny)
+    return move, torch.where(move.isinf().any(1), math.inf, norms(move) / size)

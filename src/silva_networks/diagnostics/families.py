@@ -22,7 +22,8 @@ _CERTIFICATES = {
     "SILVAEfficientInfiniteGraphEquilibrium": (("denominator_margin",), ">", 0),
     "SILVAMultiscaleGraphImplicitNetwork": (("margins",), ">", 0),
 }
-_DESCENT, _FLOW = "SILVADistributionalDEQ", "SILVAHomotopyEquilibrium"
+_DESCENT = "SILVADistributionalDEQ"
+_FLOW = "SILVAHomotopyEquilibrium"
 
 
 def _family(module: nn.Module) -> str:
@@ -30,7 +31,7 @@ def _family(module: nn.Module) -> str:
     return next(kind.__name__ for kind in type(module).__mro__ if "forward" in vars(kind))
 
 
-def has_more_to_tell(module: nn.Module) -> bool:
+def has_own_findings(module: nn.Module) -> bool:
     return _family(module) in (*_CERTIFICATES, _DESCENT, _FLOW)
 
 
@@ -55,24 +56,44 @@ def certificate(module: nn.Module, result: Any) -> Certificate | None:
 
 def path_diagnosis(name: str, module: Any, result: Any) -> EquilibriumDiagnosis:
     """For the models that take steps of their own. Stopping short is part of them, and no failure."""
-    if _family(module) == _DESCENT:
-        last, tolerance = result.sample_discrepancies.cpu().double(), module.tol
-        verdicts = tuple("converged" if value <= tolerance else "fixed steps" for value in last.tolist())
-        solver, steps, curve = "particle descent", result.iterations, dict(enumerate(result.discrepancies))
-        note = (
-            "The residual is the squared discrepancy between the particles and their image, as measures; "
-            "its curve is the batch's mean. max_iter is part of this model, and the particles are no "
-            "fixed point of the transition, so no Jacobian bounds their error."
-        )
-    else:
-        last, tolerance = torch.tensor([result.terminal_residual], device="cpu"), None
-        verdicts, solver, steps = ("fixed steps",), result.integrator, result.steps
-        curve = {**dict(enumerate(result.velocity_norms)), steps: result.terminal_residual}
-        note = (
-            f"The flow is integrated to t = {result.horizon:g} and differentiated along the way; no fixed "
-            "point is solved for. The residual is the fastest sample's speed, which is 0 at an equilibrium."
-        )
-    iterations = torch.full((len(last),), steps, device="cpu")
-    return EquilibriumDiagnosis(
-        name, SolveDiagnosis(verdicts, True, solver, tolerance, iterations, last, curve), note=note
+    return (
+        _descent_diagnosis(name, module, result)
+        if _family(module) == _DESCENT
+        else _flow_diagnosis(name, result)
     )
+
+
+def _descent_diagnosis(name: str, module: Any, result: Any) -> EquilibriumDiagnosis:
+    last = result.sample_discrepancies.cpu().double()
+    forward = SolveDiagnosis(
+        verdicts=tuple("converged" if value <= module.tol else "fixed steps" for value in last.tolist()),
+        ok=True,
+        solver="particle descent",
+        tolerance=module.tol,
+        iterations=torch.full((len(last),), result.iterations, device="cpu"),
+        residuals=last,
+        curve=dict(enumerate(result.discrepancies)),
+    )
+    note = (
+        "The residual is the squared discrepancy between the particles and the transition's output, as "
+        "measures; its curve is the batch's mean. max_iter is part of this model, and the particles are no "
+        "fixed point of the transition, so no Jacobian bounds their error."
+    )
+    return EquilibriumDiagnosis(name, forward, note=note)
+
+
+def _flow_diagnosis(name: str, result: Any) -> EquilibriumDiagnosis:
+    forward = SolveDiagnosis(
+        verdicts=("fixed steps",),
+        ok=True,
+        solver=result.integrator,
+        tolerance=None,
+        iterations=torch.tensor([result.steps], device="cpu"),
+        residuals=torch.tensor([result.terminal_residual], device="cpu"),
+        curve={**dict(enumerate(result.velocity_norms)), result.steps: result.terminal_residual},
+    )
+    note = (
+        f"The flow is integrated to t = {result.horizon:g} and differentiated along the way; no fixed "
+        "point is solved for. The residual is the fastest sample's speed, which is 0 at an equilibrium."
+    )
+    return EquilibriumDiagnosis(name, forward, note=note)

@@ -1,4 +1,4 @@
-"""What `diagnose` returns, and how it reads in a terminal, a notebook and JSON."""
+"""What `diagnose` returns, and how it reads in a terminal and a notebook."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ from .verdicts import REMEDIES, WORDS
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SHOWN, _LISTED, _WIDTH = 12, 6, 100
+_SHOWN = 12  # Equilibria in a summary.
+_LISTED = 6  # Samples named for each verdict.
+_WIDTH = 100
 _LARGE_ERROR = 100  # Times the tolerance.
 
 
@@ -32,11 +34,14 @@ class SolveDiagnosis:
     """One solve, forward or backward.
 
     Attributes:
-        verdicts: For each sample: converged, rounding floor, budget spent, cycled, diverged, stalled,
-            singular, non-finite or random map; or fixed steps, where nothing was solved for.
+        verdicts: For each sample: converged, rounding floor, budget spent, cycled, diverged, unstable,
+            stalled, singular, non-finite or random map; for a quadratic program, infeasible or unbounded;
+            or fixed steps, where nothing was solved for.
         ok: Whether the library would have gone on without an error or a warning.
-        iterations: Each sample's steps.
-        residuals: Each sample's last residual.
+        solver: The method that ended the solve.
+        tolerance: The error that it was to reach, if it had one.
+        iterations: Each sample's steps. Shape (samples,).
+        residuals: Each sample's last residual. Shape (samples,).
         curve: The worst sample's residual at each check, by step.
     """
 
@@ -90,7 +95,9 @@ class Certificate:
 
     Attributes:
         name: The field of the family's result.
+        value: That field's least value.
         requirement: What the value must satisfy, such as `> 0`.
+        holds: Whether it does.
     """
 
     name: str
@@ -109,12 +116,15 @@ class EquilibriumDiagnosis:
 
     Attributes:
         name: The path of the module that solved it.
-        backward: None where the gradient needs no solve: an approximate or unrolled mode.
+        forward: How the forward solve went.
+        backward: Likewise, or None where the gradient needs no solve: an approximate or unrolled mode.
+        backward_mode: That of the solve's config, or None if the gradient was not examined.
         eigenvalues: Up to six of the Jacobian at the returned state, of largest modulus, largest first.
         radius_settled: Whether Arnoldi's own estimate of the radius's error is within 3%.
         state_error: An estimate of ‖z − z*‖ / ‖z*‖. It is infinite if I − J is singular.
         gradient_error: Likewise for the gradient, with the bias of an approximate mode. It is NaN
             where it cannot be measured.
+        certificate: The family's proof of a unique solution for these weights, if it has one.
         note: What sets this equilibrium apart from an ordinary solve.
     """
 
@@ -131,6 +141,7 @@ class EquilibriumDiagnosis:
 
     @property
     def ok(self) -> bool:
+        """Whether the forward and the backward solve both converged."""
         return self.forward.ok and (self.backward is None or self.backward.ok)
 
     @property
@@ -146,7 +157,7 @@ class EquilibriumDiagnosis:
     def _remedies(self) -> Iterator[str]:
         if self.backward_mode is None and self.forward.ok:
             return
-        # After a failed forward solve, trouble in the backward one is only its echo.
+        # After a failed forward solve, trouble in the backward one is only a consequence.
         solves = {"forward": self.forward, "backward": self.backward if self.forward.ok else None}
         for direction, solve in solves.items():
             for verdict in dict.fromkeys(solve.verdicts if solve else ()):
@@ -157,8 +168,8 @@ class EquilibriumDiagnosis:
         limit = _LARGE_ERROR * self.forward.residuals.clamp_min(self.forward.tolerance or 0)
         if len(self.state_error) and (self.state_error > limit.clamp(1e-6, 0.1)).any():
             yield (
-                "The state's error is far above the tolerance, which bounds only the residual: the "
-                "Jacobian has an eigenvalue near 1, or is far from normal. Lower tol, or use float64."
+                "The state's error is far above the tolerance. The Jacobian has an eigenvalue near 1 or is "
+                "far from normal, which magnifies the map's rounding. Use float64."
             )
         elif (self.gradient_error > 0.1).any():
             exact = self.backward_mode == "implicit"
@@ -215,8 +226,14 @@ class Diagnosis(Sequence[EquilibriumDiagnosis]):
     """The equilibria of one call, in the order in which they ran. Index it by position or by name.
 
     Attributes:
+        equilibria: The `EquilibriumDiagnosis` of each.
         stopped_by: The error, if a failed solve made later code raise one, or the backward pass did.
         finite_gradients: False if the backward pass gave NaN or infinity, in a solve or elsewhere.
+
+    Example:
+        >>> diagnosis = diagnose(nn.Sequential(nn.Linear(2, 3), SILVALayer(3, 4)), torch.randn(5, 2))
+        >>> diagnosis.ok, len(diagnosis), diagnosis["1"].spectral_radius.shape
+        (True, 1, torch.Size([5]))
     """
 
     equilibria: list[EquilibriumDiagnosis]
@@ -242,13 +259,22 @@ class Diagnosis(Sequence[EquilibriumDiagnosis]):
         return by_name[key]
 
     def plot(self, figure: Figure | None = None) -> Figure:
-        """Residual curves, iteration counts and leading eigenvalues, a row for each equilibrium (at
-        most six, failed ones first). It draws on `figure`, or on a new one of pyplot's."""
+        """Draws residual curves, iteration counts and leading eigenvalues, with matplotlib.
+
+        Args:
+            figure: Where to draw. By default pyplot makes a new one.
+
+        Returns:
+            The figure. It has a row for each of at most six equilibria, and failed ones are chosen first.
+
+        Raises:
+            ValueError: The call solved no equilibrium.
+        """
         from .plots import plot
 
-        return plot(self._foremost(6), figure)
+        return plot(self._most_relevant(6), figure)
 
-    def _foremost(self, count: int) -> list[EquilibriumDiagnosis]:
+    def _most_relevant(self, count: int) -> list[EquilibriumDiagnosis]:
         chosen = sorted(range(len(self)), key=lambda index: self[index].ok)[:count]
         return [self[index] for index in sorted(chosen)]
 
@@ -264,10 +290,10 @@ class Diagnosis(Sequence[EquilibriumDiagnosis]):
             yield f"The call then stopped with {self.stopped_by}"
 
     def __repr__(self) -> str:
-        return "\n\n".join((*map(repr, self._foremost(_SHOWN)), *self._remarks()))
+        return "\n\n".join((*map(repr, self._most_relevant(_SHOWN)), *self._remarks()))
 
     def _repr_html_(self) -> str:
-        tables = "".join(equilibrium._repr_html_() for equilibrium in self._foremost(_SHOWN))
+        tables = "".join(equilibrium._repr_html_() for equilibrium in self._most_relevant(_SHOWN))
         return tables + "".join(f"<p>{html.escape(remark)}</p>" for remark in self._remarks())
 
 

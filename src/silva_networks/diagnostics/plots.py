@@ -13,8 +13,10 @@ from matplotlib.ticker import MaxNLocator
 from .findings import EquilibriumDiagnosis, SolveDiagnosis
 
 COLOURS = {"forward": "#2a6fbb", "backward": "#e08a1e"}
-_GREY, _RED = "#8a8f98", "#d03b2f"
-_SAMPLES, _BARS = 256, 24
+_GREY = "#8a8f98"
+_RED = "#d03b2f"
+_MOST_SAMPLES = 256
+_MOST_BARS = 24
 
 
 def plot(findings: Sequence[EquilibriumDiagnosis], figure: Figure | None) -> Figure:
@@ -62,7 +64,7 @@ def draw_iterations(axes: Axes, finding: EquilibriumDiagnosis) -> None:
 def draw_histogram(axes: Axes, counts: dict[str, dict[int, int]], unit: str) -> None:
     """For each direction, how many `unit` took each number of steps."""
     most = max((steps for table in counts.values() for steps in table), default=0)
-    width = 1 + most // _BARS
+    width = 1 + most // _MOST_BARS
     axes.hist(
         [list(table) for table in counts.values()],
         [edge - 0.5 for edge in range(0, most + width + 1, width)],
@@ -84,7 +86,7 @@ def draw_eigenvalues(axes: Axes, finding: EquilibriumDiagnosis) -> None:
         axes.text(0.5, 0.5, "no eigenvalues", color=_GREY, ha="center", transform=axes.transAxes)
         axes.set_axis_off()
         return
-    values = known[np.argsort(-abs(known[:, 0]))[:_SAMPLES]].ravel()
+    values = known[np.argsort(-abs(known[:, 0]))[:_MOST_SAMPLES]].ravel()
     axes.add_patch(Circle((0, 0), 1, fill=False, color=_GREY, ls="--"))
     for chosen, colour in ((abs(values) < 1, COLOURS["forward"]), (abs(values) >= 1, _RED)):
         axes.plot(values.real[chosen], values.imag[chosen], "o", ms=4, mew=0, alpha=0.7, color=colour)

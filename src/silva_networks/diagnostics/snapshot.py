@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import random
-import traceback
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._torch.modules import attribute_tables
 from .._torch.random_state import RandomState
 
 
@@ -35,12 +35,8 @@ class Snapshot(ExitStack):
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         if any(map(nn.parameter.is_lazy, tensors)):  # Its first call turns it into another class.
             return
-        # Under functional_call it holds another's tensors, and gets its own back without our help.
-        if not any(
-            frame.f_code.co_name.endswith("functional_call") for frame, _ in traceback.walk_stack(None)
-        ):
-            for table in (vars(module), module._parameters, module._buffers):
-                self.callback(_refill, table, copy.copy(table))
+        for table in attribute_tables(module):
+            self.callback(_refill, table, copy.copy(table))
         for tensor in tensors:
             self.keep_generator(tensor.device)
             if tensor.layout == torch.strided:

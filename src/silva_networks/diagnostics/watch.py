@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 import math
-import sys
 import threading
 import traceback
 import warnings
@@ -16,17 +14,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook
 
+from .. import solvers
 from .._torch import pytree
 from .._torch.graph import has_reentrant_checkpoint, leaves_of
-from .._torch.modes import outside_inference
+from .._torch.modes import eagerly, ordinary_tensors, outside_inference
+from .._torch.modules import after_every_forward
 from .._torch.random_state import RandomState
 from .._torch.saving import unhooked
 from ..solvers.config import SolverConfig
 from ..solvers.recorder import SolveRecorder
 from ..solvers.result import ConvergenceError, SolverResult
-from ..solvers.solve import solve
 from ..solvers.task import Task
 from . import families
 from .examine import Examination
@@ -37,7 +36,7 @@ from .verdicts import plain_verdicts
 
 
 def diagnose(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Diagnosis:
-    """Call `model(*inputs, **keywords)` and examine each equilibrium that it solves, sample by sample.
+    """Calls `model(*inputs, **keywords)` and examines each equilibrium that it solves, sample by sample.
 
     A failed solve is reported and never raised. Weights, buffers, gradients and the global random
     generators are left as they were. Each equilibrium costs one to three hundred Jacobian products, and
@@ -47,10 +46,22 @@ def diagnose(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Dia
     loss function to see what training sees. Otherwise each is tried on a random vector.
 
     Args:
-        model: A module, or any function that calls modules or `solve_equilibrium`.
+        model: A module, or any function that calls modules or solvers such as `solve_equilibrium`.
+        *inputs: Its arguments.
+        **keywords: Its keyword arguments.
 
     Returns:
         The findings, which print as a summary, show as tables in a notebook, and `plot()`.
+
+    Raises:
+        TypeError: `model` cannot be called. An error of the model's own is raised too, unless it followed
+            a failed solve.
+
+    Example:
+        >>> layer = DEQLayer(lambda z, slope: slope * z + 1, SolverConfig("picard"), batch_dims=1)
+        >>> diagnosis = diagnose(layer, torch.zeros(3, 4), torch.tensor([[0.5], [-1.0], [3.0]]))
+        >>> diagnosis[0].forward.verdicts
+        ('converged', 'cycled', 'diverged')
     """
     if not callable(model):
         raise TypeError(f"model must be a module or function; got {type(model).__name__}.")
@@ -63,9 +74,7 @@ def watch(
     """`diagnose`, with no experiments on a state of more than `limit` numbers."""
     stopped_by = None
     with outside_inference(), Snapshot() as snapshot:
-        # Autograd cannot save a tensor that was made in inference mode.
-        if any(tensor.is_inference() for tensor in _tensors((inputs, keywords))):
-            inputs, keywords = pytree.tree_map_only(Tensor, torch.clone, (inputs, keywords))
+        inputs, keywords = ordinary_tensors((inputs, keywords))
         watcher = _Watcher(snapshot, [getattr(model, "__self__", model), *inputs, *keywords.values()], limit)
         try:
             output = model(*inputs, **keywords)
@@ -77,7 +86,8 @@ def watch(
             stopped_by = watcher.differentiate(output)
     seen: Counter[str] = Counter()
     for finding in watcher.findings:
-        seen[name := finding.name] += 1
+        name = finding.name
+        seen[name] += 1
         finding.name = name if seen[name] == 1 else f"{name} ({seen[name]})"
     return Diagnosis(watcher.findings, stopped_by, watcher.finite_gradients)
 
@@ -103,7 +113,9 @@ class _Watcher(SolveRecorder):
         self.findings: list[EquilibriumDiagnosis] = []
         self.finite_gradients = True
         self._examinations: list[Examination] = []
-        self._snapshot, self._limit, self._thread = snapshot, limit, threading.get_ident()
+        self._snapshot = snapshot
+        self._limit = limit
+        self._thread = threading.get_ident()
         self._names: dict[nn.Module, str] = {}
         self._calls: list[_Call] = []
         self._failed: set[str] = set()
@@ -114,26 +126,22 @@ class _Watcher(SolveRecorder):
         for value in given:
             if isinstance(value, nn.Module):
                 self._meet(value)
-        self._root = type(given[0]).__name__ if isinstance(given[0], nn.Module) else "solve_equilibrium"
+        self._root = _root_name(given[0])
         for tensor in _tensors(given):
             snapshot.keep_generator(tensor.device)
-        if "torch._dynamo" in sys.modules:  # Compiled code would skip the hooks.
-            snapshot.enter_context(torch.compiler.set_stance("force_eager"))
-            snapshot.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")
+        snapshot.enter_context(eagerly())  # Compiled code would skip the hooks.
+        snapshot.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")
         snapshot.enter_context(self._alone())
         snapshot.enter_context(register_module_forward_pre_hook(self._enter))
-        hook = register_module_forward_hook(self._leave, with_kwargs=True, always_call=True)
-        snapshot.enter_context(hook)
-        # PyTorch leaves this entry behind, and torch.compile would warn of global hooks ever after.
-        snapshot.callback(nn.modules.module._global_forward_hooks_with_kwargs.pop, hook.id, None)
+        snapshot.enter_context(after_every_forward(self._leave))
 
     def explains(self, error: Exception) -> bool:
         """Whether `error` is a failed solve, or may have followed from one."""
         if isinstance(error, ConvergenceError) and not self._failed:  # From a family's own steps.
             record = error.result
-            course = SolveDiagnosis.of(record, plain_verdicts(record, math.inf), None, 0)
-            self.findings.append(EquilibriumDiagnosis(self._raised_in or self._owner(), course))
+            forward = SolveDiagnosis.of(record, plain_verdicts(record, math.inf), None, 0)
+            self.findings.append(EquilibriumDiagnosis(self._raised_in or self._owner(), forward))
             return True
         return bool(self._failed)
 
@@ -178,7 +186,8 @@ class _Watcher(SolveRecorder):
 
     @contextmanager
     def _listening(self, depth: int | None) -> Iterator[None]:
-        before, self._depth = self._depth, depth
+        before = self._depth
+        self._depth = depth
         try:
             yield
         finally:
@@ -199,7 +208,7 @@ class _Watcher(SolveRecorder):
         if module not in self._names:
             self._meet(module)
         random = None
-        if families.has_more_to_tell(module) and _solves_in_progress() == self._depth:
+        if families.has_own_findings(module) and _solves_in_progress() == self._depth:
             random = RandomState(next((tensor.device for tensor in _tensors(inputs)), torch.device("cpu")))
         self._calls.append(_Call(module, len(self.findings), random))
 
@@ -213,7 +222,8 @@ class _Watcher(SolveRecorder):
             self._ask_family(call, inputs, *rest)
 
     def _ask_family(self, call: _Call, inputs: Any, keywords: dict[str, Any], result: Any) -> None:
-        module, name = call.module, self._names[call.module]
+        module = call.module
+        name = self._names[module]
         own = [finding for finding in self.findings[call.first :] if finding.name == name]
         if own and not families.is_certified(module):
             return
@@ -227,10 +237,20 @@ class _Watcher(SolveRecorder):
                 finding.certificate = families.certificate(module, result)
 
 
+def _root_name(model: object) -> str:
+    """For a solve that no module made."""
+    if isinstance(model, nn.Module):
+        return type(model).__name__
+    is_solver = getattr(model, "__module__", "").startswith(solvers.__name__)
+    return getattr(model, "__name__", "") if is_solver else "solve_equilibrium"
+
+
 def _solves_in_progress() -> int:
-    """The stack shows this even while a finished solve evaluates its map for the gradient."""
-    code = inspect.unwrap(solve).__code__
-    return sum(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+    """Each entry point of the engine keeps its `task` in a local variable, even while the finished solve
+    evaluates its map for the gradient. Reading the stack here costs ordinary solves nothing."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    in_engine = (frame for frame in frames if frame.f_globals.get("__package__") == solvers.__name__)
+    return len({id(task) for frame in in_engine if isinstance(task := frame.f_locals.get("task"), Task)})
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

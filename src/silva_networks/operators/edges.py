@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._torch.graphs import assert_when_run, to_coo
-from .._torch.modes import is_transformed, largest, unwrapped
+from .._torch.graphs import to_coo
+from .._torch.modes import assert_in_graph, is_transformed, largest, unwrapped
 from ..solvers.checks import check_counts, check_shape
 from .linear import at_least_float32
 
@@ -14,7 +14,7 @@ from .linear import at_least_float32
 def refuse(bad: Tensor, message: str) -> None:
     """Raise `ValueError` if any of `bad` is true. An exported program checks when it runs."""
     if torch.compiler.is_exporting():
-        assert_when_run(~bad.any(), message)
+        assert_in_graph(~bad.any(), message)
     elif largest(bad.any()):
         raise ValueError(message)
 
