@@ -104,7 +104,9 @@ nav:
       - Structured families: labs/structured.md
       - Scaling: labs/scaling.md
   - Benchmarks: benchmarks.md
-  - Moving from other libraries: migrating.md
+  - Moving from:
+      - TorchDEQ: torchdeq.md
+      - silva-networks: migrating.md
   - API reference:
       - Solvers: reference/solvers.md
       - Layers and families: reference/families.md

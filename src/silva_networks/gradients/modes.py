@@ -101,7 +101,7 @@ class Shine(Implicit):
         task.inspect()
         _refuse_transforms(task)
         with torch.no_grad(), unhooked():
-            return task.iterate("broyden", can_cut=False)
+            return task.iterate("broyden", can_shrink=False)
 
     def inverse(self, task: Task, outcome: Outcome, result: SolverResult) -> Inverse:
         return ShineInverse(task, outcome, result)
@@ -140,7 +140,7 @@ class Unrolled(GradientMode):
             # Without max_iter, an expensive map uses Anderson so that fewer steps are stored.
             is_free = config.max_iter is None and not config.kept_steps and torch.is_grad_enabled()
             solver = "anderson" if is_free and task.problem.cost == "expensive" else "picard"
-        return task.iterate(solver, can_cut=not torch.is_grad_enabled())
+        return task.iterate(solver, can_shrink=not torch.is_grad_enabled())
 
     def attach(self, task: Task, outcome: Outcome, result: SolverResult) -> Tensor:
         return self.attach_kept(task, result.iterations, outcome.z)

@@ -281,13 +281,18 @@ class _Run:
 
     def _drop_finished_rows(self) -> None:
         """Cutting the batch copies it, so wait until that saves a good deal of work."""
-        if not self.system.can_cut:
-            return
+        system = self.system
         staying = np.flatnonzero(self.monitor.open)
-        leaving = len(self.x) - len(staying)
+        leaving = len(self.rows) - len(staying)
         steps = self.monitor.remaining
-        worthwhile = steps >= 16 or (steps >= 3 and steps * leaving * self.x.shape[1] >= 1e5)
-        if 4 * leaving < len(self.x) or not worthwhile or (x := self.system.cut(staying, self.x)) is None:
+        is_worthwhile = steps >= 16 or (steps >= 3 and steps * leaving * self.x.shape[1] >= 1e5)
+        if 4 * leaving < len(self.rows) or not is_worthwhile or not system.can_shrink:
+            return
+        x = system.cut(staying, self.x) if system.can_cut else None
+        # Where the map needs the whole batch, a long solve still spares the method's work on the rest.
+        if x is None and steps > 100 and leaving > 7 * len(staying) and system.iteration is None:
+            x = system.restrict(staying, self.x)
+        if x is None:
             return
         self._hand_in()
         self.x = x

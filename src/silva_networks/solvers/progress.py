@@ -13,6 +13,7 @@ from .stopping import Monitor
 from .system import System
 
 _BLOW_UP = 1e12
+_LONGEST_GROWTH = 3000
 _MOST_STEPS = 500_000
 _SLOWEST_FALL = 1e-5  # Of the residual in one plain step. A slower one would not finish in time.
 _SLOWEST_GROWTH = 2e-3  # Of a residual that is leaving a repelling point.
@@ -60,7 +61,7 @@ class Progress:
         expired = self._monitor.open & (waited >= np.maximum(self._patience, earned))
         if self._persistent and damping is not None and (expired | self.blown).any():
             spreading = self._is_spreading(expired | self.blown, waited)
-            self.blown &= ~spreading
+            self.blown &= ~(spreading | self._grows_steadily())
             escaping = now.total > self._high * np.exp(_SLOWEST_GROWTH * damping * waited)
             headway = spreading | (expired & escaping)
             headway |= self._nears_a_turn(expired & ~headway, damping)
@@ -96,6 +97,13 @@ class Progress:
         spreading = rows & np.isfinite(now.total) & (settled > self._settled + waited / 8)
         self._settled = np.where(rows, np.maximum(settled, self._settled), self._settled)
         return spreading
+
+    def _grows_steadily(self) -> Mask:
+        """A state may grow by many orders before it settles, as Sinkhorn's scalings do. Then it gets a
+        limited number of steps, unless it flips as it grows."""
+        now = self._monitor.now
+        outward = self._inner(now.vector, now.z.sign()) > 0
+        return outward & np.isfinite(now.total) & (now.step - self._first_step < _LONGEST_GROWTH)
 
     @torch.no_grad()
     def _nears_a_turn(self, rows: Mask, damping: float) -> Mask:

@@ -93,7 +93,7 @@ class Rounding:
         self._next_step = _LONG_DRIFT
         self._probes = 0
         self._rounds = 0
-        self._last_step = 0
+        self._earliest_step = 0
         self.is_suspected = False  # Whether every unconverged row looks as if it were at its noise.
 
     def level(self, check: Check, presumed: float = 1) -> Floats:
@@ -118,7 +118,7 @@ class Rounding:
         explained, drifting = self._judge(monitor, at_floor, steps)
         unexplained = candidates & ~explained
         is_due = now.step >= self._next_step or (self._rounds == 0 and at_floor.any())
-        if (unexplained & (is_due | (stagnant & ~drifting))).any() and now.step > 1.2 * self._last_step:
+        if (unexplained & (is_due | (stagnant & ~drifting))).any() and now.step >= self._earliest_step:
             self._measure(now, relative)
             explained, _ = self._judge(monitor, at_floor, steps)
         self.is_suspected = steps.are_plain and not (rows & ~explained & ~(candidates & ~drifting)).any()
@@ -195,7 +195,7 @@ class Rounding:
         self._deviation = np.maximum(self._noise(check), deviation)
         self._measured_at = np.where(check.total > self._measured_at / 4, self._measured_at, check.total)
         self._next_step = max(_LONG_DRIFT, 2 * check.step)
-        self._last_step = check.step
+        self._earliest_step = check.step + 2 ** min(self._rounds // 2, 16)
         self._rounds += 1
 
     def _random_move(self, z: Tensor, width: Floats) -> Tensor:

@@ -23,6 +23,8 @@ class System:
     """Evaluates a problem's map, or the faster iteration that stands in for it, on packed rows.
 
     Attributes:
+        can_shrink: Whether finished rows may stop taking steps.
+        can_cut: Whether they may also be left out of the map's input.
         evaluations: Calls so far.
         recent: The latest two iterates that were stepped from, each with its step.
         is_indirect: The steps are not the map's, so a convergence check costs an evaluation of its own.
@@ -33,7 +35,7 @@ class System:
     """
 
     def __init__(
-        self, problem: Problem, layout: Layout, iteration: Iteration | None = None, can_cut: bool = True
+        self, problem: Problem, layout: Layout, iteration: Iteration | None = None, can_shrink: bool = True
     ) -> None:
         self.problem = problem
         self.layout = layout
@@ -41,7 +43,8 @@ class System:
         self.samples = samples_of(layout.sample_index)
         self.is_indirect = iteration is not None and not iteration.approximate
         self.is_linear = problem.linear is not None and iteration is None
-        self.can_cut = can_cut and bool(problem.args) and _has_removable_rows(layout)
+        self.can_shrink = can_shrink
+        self.can_cut = can_shrink and bool(problem.args) and _has_removable_rows(layout)
         driver = iteration or Iteration(problem.map, problem.start, problem.args)
         self.start = layout.pack(driver.start)
         self.evaluations = 0
@@ -123,7 +126,7 @@ class System:
     def restarted(self, layout: Layout | None = None, **changes: Any) -> System:
         """The whole batch again, on the map's own steps."""
         problem = replace(self.problem, iteration=None, **changes)
-        system = System(problem, layout or self.layout, None, self.can_cut)
+        system = System(problem, layout or self.layout, None, self.can_shrink)
         system.evaluations = self.evaluations
         system.records = self.records
         return system
@@ -150,9 +153,13 @@ class System:
         if self.can_cut and (kept := self.cut(rows, x)) is not None:
             return kept
         index = torch.as_tensor(rows, device=x.device)
-        self._held = index, x
+        if self._held is None:
+            self._held = index, x
+        else:
+            self._held = self._held[0][index], self._held[1].index_copy(0, self._held[0], x)
         self.can_cut = False
         self.samples = self.samples.select(rows)
+        self.recent.clear()
         return x[index]
 
     def _reproduces(self, x: Tensor, fx: Tensor, args: tuple[Any, ...]) -> bool:

@@ -108,7 +108,7 @@ class Task:
         if freezer.is_heavy and self.problem.cost != "expensive":
             self.problem = replace(self.problem, cost="moderate")
 
-    def iterate(self, solver: str, can_cut: bool = True, records: bool | None = None) -> Outcome:
+    def iterate(self, solver: str, can_shrink: bool = True, records: bool | None = None) -> Outcome:
         """Runs the loop. See `System` for `records`. Under transforms the outcome is on ordinary rows."""
         keep_at = self.config.kept_steps
         if self.transforms:
@@ -118,8 +118,8 @@ class Task:
                 lowered.layout = self.layout.with_rows(len(problem.start))
                 system = System(problem, lowered.layout, problem.iteration and problem.iteration())
                 return iterate(system, solver, self.config, self.criteria, keep_at)
-        can_cut = can_cut and not keep_at and not (self.freezer and self.freezer.has_effects)
-        outcome = iterate(self._system(can_cut, records), solver, self.config, self.criteria, keep_at)
+        can_shrink = can_shrink and not keep_at and not (self.freezer and self.freezer.has_effects)
+        outcome = iterate(self._system(can_shrink, records), solver, self.config, self.criteria, keep_at)
         if NON_FINITE in outcome.record._codes and not self.problem.trusted and self._pin_infinities():
             outcome = iterate(self._system(False, records), solver, self.config, self.criteria, keep_at)
         self._mark_unrepeatable(outcome.record)
@@ -238,9 +238,9 @@ class Task:
         limit = max(self.criteria.tolerance, usual_noise(eps), 0 if left.is_cpu else 2.0**-9)
         return bool(((left - right).norm(dim=1) > limit * left.norm(dim=1)).any())
 
-    def _system(self, can_cut: bool, records: bool | None) -> System:
+    def _system(self, can_shrink: bool, records: bool | None) -> System:
         problem = self.problem
-        system = System(problem, self.layout, problem.iteration and problem.iteration(), can_cut)
+        system = System(problem, self.layout, problem.iteration and problem.iteration(), can_shrink)
         system.records = records
         system.evaluations = self._calls
         if self._first_steps and system.iteration is None:

@@ -139,12 +139,12 @@ class EquationTask(Task):
     def on_samples(self, function: Product | None, rows: Tensor, z: Tensor) -> Product:
         """`function`, or else the equations, on some `rows` of the ordinary iterates `z`."""
         if function is self.equations is None and not self.transforms and self.layout.infinite is None:
-            can_cut = not (self.freezer and self.freezer.has_effects)
-            system = System(self.problem, self.layout, can_cut=can_cut)
+            can_shrink = not (self.freezer and self.freezer.has_effects)
+            system = System(self.problem, self.layout, can_shrink=can_shrink)
         else:
             function = function or self.function
             lowered = self.transforms.lowered(function) if self.transforms else function
-            system = System(Problem(lowered, z), self.layout.with_rows(len(z)), can_cut=False)
+            system = System(Problem(lowered, z), self.layout.with_rows(len(z)), can_shrink=False)
         if len(rows) < len(z):
             system.restrict(rows.cpu().numpy(), z.nan_to_num(0.0))
 
