@@ -1,8 +1,12 @@
 PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
+# The oldest and the newest release that pyproject.toml allows.
+TORCHES ?= 2.11.0 2.14.1
+ENGINE_TESTS := tests/solvers tests/torch_internals tests/diagnostics/test_radius.py \
+	$(addprefix tests/compatibility/test_,transforms.py training_tools.py)
 
-.PHONY: demo test thorough compatibility lint docs bench
+.PHONY: demo test thorough slow versions compatibility lint docs bench
 
 demo: .venv/train.installed
 	$(BIN)/silva train digits
@@ -13,6 +17,18 @@ test: .venv/dev.installed
 # Each hook, subclass, pruning and parametrisation on each submodule of each family. `test` tries a sample.
 thorough: .venv/dev.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal --thorough tests/families/test_contract.py -k no_change
+
+# The tests that `test` leaves out: torch.compile, torch.export and ONNX on a sample of the families.
+slow: .venv/dev.installed
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests/compatibility
+
+# The engine's tests on each of TORCHES, in an environment of its own.
+versions: $(TORCHES:%=.venvs/torch-%/installed)
+	set -e; for version in $(TORCHES); do \
+		.venvs/torch-$$version/bin/pytest -q -n 2 --dist worksteal $(ENGINE_TESTS) \
+			"tests/compatibility/test_export.py::test_an_exported_program_solves_what_the_layer_solves" \
+			"tests/compatibility/test_table.py::test_the_table_is_true[DEQLayer-compile]"; \
+	done
 
 # Every PyTorch feature on every family, which rewrites the table in docs/pytorch.md.
 compatibility: .venv/dev.installed
@@ -42,6 +58,11 @@ $(BIN)/python:
 
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+.venvs/torch-%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable . torch==$* hypothesis pytest pytest-xdist scipy
 	touch $@
 
 # Apart from the environment, because silva-networks has our import name.

@@ -45,24 +45,28 @@ def test_an_exported_program_solves_what_the_layer_solves():
         program(systems(0.5 * eye, eye))
 
 
+@pytest.mark.slow
 def test_a_map_that_overwrites_its_input_and_grows_from_almost_nothing():
     layer, x = silva.DEQLayer(lambda z, x: torch.tanh(z.mul_(3) + 1e-6 * x)), torch.rand(4) + 0.1
     program = torch.export.export(layer, (torch.zeros(4), x)).module()
     assert_close(program(torch.zeros(4), x), torch.full((4,), 0.994902))
 
 
+@pytest.mark.slow
 def test_images_of_any_batch_size():
     model, x = silva.SILVAImageLayer(2, 3).eval(), torch.randn(5, 2, 4, 4)
     program = torch.export.export(model, (x[:2],), dynamic_shapes=ANY_BATCH).module()
     assert_close(program(x), model(x), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_budget_of_plain_steps_is_that_many_layers():
     model = Affine(solver="picard", max_iter=3, on_failure="ignore")
     given = systems(0.9 * torch.eye(2), -1.5 * torch.eye(2))
     assert_close(torch.export.export(model, (given,), strict=True).module()(given), model(given))
 
 
+@pytest.mark.slow
 def test_onnx_marks_a_sample_that_has_no_solution():
     given = systems(-1.5 * torch.eye(2), torch.eye(2), 0.9 * torch.eye(2))
     (z,) = run_in_onnx(Affine().eval(), given[:2], given, dynamic_shapes=ANY_BATCH)
@@ -70,6 +74,7 @@ def test_onnx_marks_a_sample_that_has_no_solution():
     assert z[1].isnan().all()
 
 
+@pytest.mark.slow
 def test_a_monotone_model_with_large_weights_in_onnx():
     model, x = silva.SILVAMonotoneOperatorEquilibrium(3, 32, 2, margin=0.1).eval(), torch.randn(7, 3)
     for parameter in model.operator.parameters():

@@ -71,6 +71,11 @@ def test_the_search_finds_each_kind_of_use(source):
     assert list(private_uses(source))
 
 
+def test_code_that_may_be_compiled_asks_our_own_is_exporting():
+    files = [path for package in ("operators", "families") for path in (SOURCE / package).rglob("*.py")]
+    assert [path for path in files if "torch.compiler.is_exporting" in path.read_text("utf-8")] == []
+
+
 def test_no_other_package_has_one():
     files = [path for path in SOURCE.rglob("*.py") if SOURCE / "_torch" not in path.parents]
     found = {str(path.relative_to(SOURCE)): set(private_uses(path.read_text("utf-8"))) for path in files}

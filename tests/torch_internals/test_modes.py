@@ -49,6 +49,17 @@ def test_the_compiler_stays_out_when_it_is_told_to():
     assert len(graphs) == 1
 
 
+def test_compiling_is_not_taken_for_exporting():
+    class Flag(torch.nn.Module):
+        def forward(self, x):
+            return x + modes.is_exporting()
+
+    zero = torch.zeros(())
+    assert torch.compile(Flag(), backend="eager")(zero) == 0
+    for strict in (False, True):
+        assert torch.export.export(Flag(), (zero,), strict=strict).module()(zero) == 1
+
+
 def test_an_exported_assertion_is_checked_on_each_input():
     class Positive(torch.nn.Module):
         def forward(self, x):

@@ -28,14 +28,16 @@ _eager_stance = ExitStack()
 _eager_callers = 0
 
 
+def is_exporting() -> bool:
+    """Whether `torch.export` is tracing. In PyTorch 2.11, `torch.compiler.is_exporting` says so under
+    `torch.compile` too, so it serves only in code that is `uncompiled`."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_transformed() -> bool:
     """Whether this runs under `torch.func`, forward-mode autograd or `torch.export`. These allow
     only ordinary operations: no `out=`, no hand-written backward, no branch on a tensor's value."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.compiler.is_exporting()
-    )
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or is_exporting()
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
@@ -45,7 +47,7 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **keywords: P.kwargs) -> R:
         # The compiler may have given up on this frame, and still take up the next.
         compiling = torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
-        if compiling and not torch.compiler.is_exporting():
+        if compiling and not is_exporting():
             return torch.compiler.disable(function)(*args, **keywords)
         return function(*args, **keywords)
 

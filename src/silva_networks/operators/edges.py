@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from .._torch.graphs import to_coo
-from .._torch.modes import assert_in_graph, is_transformed, largest, unwrapped
+from .._torch.modes import assert_in_graph, is_exporting, is_transformed, largest, unwrapped
 from ..solvers.checks import check_counts, check_shape
 from .linear import at_least_float32
 
 
 def refuse(bad: Tensor, message: str) -> None:
     """Raise `ValueError` if any of `bad` is true. An exported program checks when it runs."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         assert_in_graph(~bad.any(), message)
     elif largest(bad.any()):
         raise ValueError(message)
@@ -51,7 +51,7 @@ def read_values(name: str, per_edge: Tensor, count: int) -> Tensor:
 
 def _count_nodes(edge_index: Tensor, num_nodes: int | None) -> int:
     check_shape("edge_index", edge_index, 2, "edges")
-    if torch.compiler.is_exporting() and num_nodes is not None:
+    if is_exporting() and num_nodes is not None:
         refuse((edge_index < 0) | (edge_index >= num_nodes), "edge_index must name nodes that exist.")
         return num_nodes
     low, high = map(int, unwrapped(edge_index).aminmax()) if edge_index.numel() else (0, -1)
@@ -91,7 +91,7 @@ def _matrix_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _sparse_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    if torch.compiler.is_exporting():
+    if is_exporting():
         raise NotImplementedError("A sparse matrix cannot be exported; give SILVAGraph(matrix) in its place.")
     entries = to_coo(matrix).coalesce()
     return entries.indices(), entries.values()

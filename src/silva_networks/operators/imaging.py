@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._torch.modes import largest, uncompiled
+from .._torch.modes import is_exporting, largest, uncompiled
 from ..solvers.checks import check_choice, check_number, check_shape
 from .linear import at_least_float32
 
@@ -33,7 +33,7 @@ def periodic_blur(field: Tensor) -> Tensor:
 
 @uncompiled
 def check_not_negative(name: str, values: Tensor) -> None:
-    if not torch.compiler.is_exporting() and largest((values < 0).any()):
+    if not is_exporting() and largest((values < 0).any()):
         least = -largest(-values.nan_to_num())
         raise ValueError(
             f"{name} must not be negative; got {least:.3g}. Clamp it at zero, or undo its offset."

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._torch import kernels
-from .._torch.modes import largest
+from .._torch.modes import is_exporting, largest
 from ..solvers.checks import check_shape
 from ..solvers.problem import Problem
 from .gate import is_unmodified, runs_as_written
@@ -81,7 +81,7 @@ def has_unit_slopes(activation: Activation, like: Tensor, *, elementwise: bool =
     """
     if known_activation(activation):
         return True
-    if torch.compiler.is_exporting() or not runs_as_written(activation):
+    if is_exporting() or not runs_as_written(activation):
         return False
     grid = torch.linspace(-4, 4, 129, device=like.device).sinh().to(like.dtype)
     points = grid[:, None].repeat(1, len(like))

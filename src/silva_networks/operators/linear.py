@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._torch.kernels import product
-from .._torch.modes import is_transformed, largest
+from .._torch.modes import is_exporting, is_transformed, largest
 from .._torch.modules import version
 from ..solvers.products import pullback
 
@@ -163,7 +163,7 @@ def operator_norm(
 
 def add_identity_(matrix: Tensor, times: float) -> Tensor:
     """matrix + times·I, which may overwrite `matrix`."""
-    if torch.compiler.is_exporting():  # ONNX cannot write to a diagonal.
+    if is_exporting():  # ONNX cannot write to a diagonal.
         return matrix + times * torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
     if times:
         matrix.diagonal().add_(times)
@@ -176,7 +176,7 @@ def at_least_float32(values: Tensor) -> Tensor:
 
 def spectral_norm(matrix: Tensor) -> Tensor:
     """The 2-norm, exact and differentiable."""
-    if not torch.compiler.is_exporting() and not math.isfinite(largest(matrix.detach().sum())):
+    if not is_exporting() and not math.isfinite(largest(matrix.detach().sum())):
         raise ValueError("The recurrent weights must be finite; got NaN or infinity. Training has diverged.")
     return with_cpu_fallback(torch.linalg.svdvals, at_least_float32(matrix))[0]
 
@@ -188,7 +188,7 @@ def with_cpu_fallback(function: Callable[[Tensor], Tensor], matrix: Tensor) -> T
 
 def inverse(matrix: Tensor) -> Tensor:
     """The inverse of a matrix that is known to have one, so that no check need wait for the device."""
-    if not (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
+    if not (is_exporting() and torch.onnx.is_in_onnx_export()):
         return torch.linalg.inv_ex(matrix)[0]
     estimate = matrix.T / matrix.square().sum()  # ONNX has no inverse, so use Newton-Schulz steps.
     for _ in range(_SCHULZ_STEPS):

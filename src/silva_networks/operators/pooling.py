@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.modes import largest, uncompiled
+from .._torch.modes import is_exporting, largest, uncompiled
 from ..solvers.checks import check_shape
 from .edges import refuse
 from .sparse import add_up
@@ -33,7 +33,7 @@ def pool(values: Tensor, batch: Tensor | None, pooling: str) -> Tensor:
     if batch is None or not batch.numel():
         batch = torch.zeros(values.shape[0], dtype=torch.int64, device=values.device)
     else:
-        graphs = (batch.max().item() if torch.compiler.is_exporting() else int(largest(batch))) + 1
+        graphs = (batch.max().item() if is_exporting() else int(largest(batch))) + 1
     counts = add_up(torch.ones_like(batch), batch, graphs)[:, None]
     if pooling == "max":
         # Started from zeros, the reduction would share its gradient with them at a tie.

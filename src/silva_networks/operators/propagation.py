@@ -14,7 +14,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._torch.modes import full_precision, largest
+from .._torch.modes import full_precision, is_exporting, largest
 from ..solvers.checks import check_counts, check_number, check_shape
 from ..solvers.config import SolverConfig
 from ..solvers.problem import Problem
@@ -96,7 +96,7 @@ class LinearPropagation:
         self.hops = hops
         self._known_radius = radius
         self._constant = channels.detach().to(graph.values.dtype)
-        if not torch.compiler.is_exporting():  # An export cannot read the margin, but checks its solve.
+        if not is_exporting():  # An export cannot read the margin, but checks its solve.
             self._check_margin()
 
     def _check_margin(self) -> None:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .._torch.modes import is_exporting
 from ..solvers.problem import Iteration, Map, Problem
 from .layer import RELU, Activation, known_activation, layer_problem
 from .linear import LinearMap, operator_gain, operator_norm, probe
@@ -51,7 +52,7 @@ class MonotoneOperator:
 
         An export cannot read a number. It gets a tensor, or a guess where the steps need a number.
         """
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return self._rest(self.weight, probe(self.like)).norm() if self.exact else 4 * self.margin
         return operator_gain(partial(self._rest, self.weight), self.like)
 
@@ -79,7 +80,7 @@ class MonotoneOperator:
 
     def choose(self, splitting: str) -> str:
         """The splitting that runs when the user asks for `splitting`."""
-        if torch.compiler.is_exporting():  # Any step converges, so no norm need be read.
+        if is_exporting():  # Any step converges, so no norm need be read.
             return "peaceman_rachford"
         if splitting != "auto":
             return splitting

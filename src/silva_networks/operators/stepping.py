@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from .._torch.modes import is_transformed, largest
+from .._torch.modes import is_exporting, is_transformed, largest
 from .._torch.side_effects import Freezer
 from ..solvers.problem import Map, Problem
 from ..solvers.result import CONVERGED, DIVERGED, NON_FINITE, ConvergenceError, SolverResult
@@ -18,7 +17,7 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 def freeze(problem: Problem) -> tuple[Map, bool]:
     """A user's map with its dropout masks and buffers fixed across steps, and whether it has any."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return problem.map, False
     layout = Layout(problem.start, 1)
     freezer = Freezer(problem, layout)
@@ -43,7 +42,7 @@ def refuse_transforms(what: str, remedy: str) -> None:
 
 
 def refuse_export(reason: str) -> None:
-    if torch.compiler.is_exporting():
+    if is_exporting():
         raise NotImplementedError(f"This model cannot be exported: {reason} Use torch.compile instead.")
 
 
@@ -51,7 +50,7 @@ def any_of(flags: Tensor) -> bool:
     """Whether any flag is set, in any `vmap` dimension. False in an export, which cannot read values."""
     if not is_transformed():
         return bool(flags.any())
-    return flags.numel() > 0 and not torch.compiler.is_exporting() and largest(flags) > 0
+    return flags.numel() > 0 and not is_exporting() and largest(flags) > 0
 
 
 def raise_if_lost(

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
-from .._torch.modes import uncompiled, unwrapped
+from .._torch.modes import is_exporting, uncompiled, unwrapped
 
 
 @uncompiled
 def check_indices(name: str, indices: Tensor, count: int) -> None:
     """Raises `ValueError` unless every index is in `range(count)`."""
-    if torch.compiler.is_exporting():  # An export cannot read values; the embedding checks them.
+    if is_exporting():  # An export cannot read values; the embedding checks them.
         return
     values = unwrapped(indices)
     invalid = values[(values < 0) | (values >= count)]

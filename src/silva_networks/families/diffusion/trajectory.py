@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ..._torch.modes import eagerly
+from ..._torch.modes import eagerly, is_exporting
 from ..._torch.random_state import RandomState
 from ...operators.stepping import couples_rows
 
@@ -50,7 +50,7 @@ class BatchedSteps:
     def __init__(self, steps: Steps, model: nn.Module) -> None:
         self._steps = steps
         # An export cannot watch a call, so it goes by the model's own modules.
-        self.independent = not couples_rows(model) if torch.compiler.is_exporting() else None
+        self.independent = not couples_rows(model) if is_exporting() else None
         self.sizes: list[int] = []
 
     def __call__(self, first: int, inputs: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class BatchedSteps:
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def take(self, first: int, inputs: Tensor) -> Tensor:
-        if not torch.compiler.is_exporting():
+        if not is_exporting():
             self.sizes.append(len(inputs))
         return self._steps(first, inputs)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from ..._torch.modes import outside_inference, uncompiled
+from ..._torch.modes import is_exporting, outside_inference, uncompiled
 from ..._torch.sharding import check_local
 from ...operators.gate import can_bypass, fast_paths_allowed
 from ...operators.stepping import any_of, freeze, raise_if_lost, refuse_export
@@ -249,7 +249,7 @@ class SILVADistributionalDEQ(nn.Module):
         rate = free * mask.sum(1)[:, None, None].to(z.dtype) * (-self.step_size / 2)
         history = [value]
         for _ in range(self.max_iter):
-            if not any_of(moving := value > self.tol) and not torch.compiler.is_exporting():
+            if not any_of(moving := value > self.tol) and not is_exporting():
                 break
             trial = torch.addcmul(z, rate, gradient)
             trial_value, trial_gradient = evaluate(trial)

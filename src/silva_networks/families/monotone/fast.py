@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch.modes import largest
+from ..._torch.modes import is_exporting, largest
 from ...operators.gate import can_bypass, runs_as_written
 from ...operators.linear import Dense, FunctionMap, add_identity_
 from ...operators.splitting import MonotoneOperator
@@ -69,7 +69,7 @@ def _prepare_convolution(operator: SILVAMonotoneConvOperator, injection: Tensor)
 def _prepare_any(operator: Any, injection: Tensor) -> Prepared:
     """A user's operator, or a modified one, which is called at every step."""
     certificate = certificate_of(operator, injection).detach()
-    margin = math.nan if torch.compiler.is_exporting() else -largest(-certificate)
+    margin = math.nan if is_exporting() else -largest(-certificate)
     if margin <= 0:
         raise ValueError(
             f"The operator's monotonicity certificate must be positive; got {margin:.3g}. "

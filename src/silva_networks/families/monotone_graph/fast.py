@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from ..._torch.modes import full_precision, largest
+from ..._torch.modes import full_precision, is_exporting, largest
 from ...operators.graph import Propagation, SILVAGraph, graph_problem
 from ...operators.layer import Activation
 from ...operators.linear import (
@@ -91,7 +91,7 @@ class GraphMonotoneOperator(MonotoneOperator):
     @cached_property
     def typical(self) -> float:
         """W's root mean square singular value. An export cannot read it, and guesses."""
-        return 2.0 if torch.compiler.is_exporting() else largest(self.core.norm()) / math.sqrt(len(self.core))
+        return 2.0 if is_exporting() else largest(self.core.norm()) / math.sqrt(len(self.core))
 
     def _certificate_given(self, graph_norm: Tensor | float, directed: Tensor | None = None) -> Tensor:
         """The certificate, from a bound on Â in the norm in which it is measured.
@@ -129,7 +129,7 @@ class GraphMonotoneOperator(MonotoneOperator):
 
     def check_well_posed(self) -> None:
         """Refuses a directed graph on which one solution cannot be certified."""
-        if torch.compiler.is_exporting() or self.adjacency.is_symmetric():
+        if is_exporting() or self.adjacency.is_symmetric():
             return
         if (margin := -largest(-self.weighted_certificate())) <= 0:
             raise ValueError(
@@ -155,7 +155,7 @@ class GraphMonotoneOperator(MonotoneOperator):
         self, splitting: str, step: float | None, config: SolverConfig
     ) -> tuple[str, float | None]:
         """The splitting that runs, and its step, or None for the splitting's own."""
-        if torch.compiler.is_exporting() and step is None:  # Only this one's step needs no norm.
+        if is_exporting() and step is None:  # Only this one's step needs no norm.
             return "peaceman_rachford", None
         if splitting != "auto":
             return splitting, step

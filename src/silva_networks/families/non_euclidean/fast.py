@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch.modes import largest
+from ..._torch.modes import is_exporting, largest
 from ...operators.gate import can_bypass, runs_as_written
 from ...operators.layer import RELU, Activation, known_activation, layer_problem
 from ...operators.linear import Dense, FunctionMap, LinearMap, add_identity_, at_least_float32
@@ -32,7 +32,7 @@ def prepare(operator: Any, injection: Tensor) -> Contraction:
         measure = torch.as_tensor(operator.weighted_matrix_measure())
     else:
         measure = metric.new_tensor(math.nan)
-    if not torch.compiler.is_exporting() and largest(measure) >= 1:
+    if not is_exporting() and largest(measure) >= 1:
         raise ValueError(
             f"The operator's weighted matrix measure must be under 1; got {largest(measure):.3g}. "
             "Parameterise W so that its diagonal outweighs the rest of each row."
@@ -63,7 +63,7 @@ class Contraction:
     def is_certified(self) -> bool:
         if self._measure is None:
             return True
-        return not torch.compiler.is_exporting() and largest(self._measure) < 1
+        return not is_exporting() and largest(self._measure) < 1
 
     def measure(self) -> Tensor:
         """μ∞(DWD⁻¹), or NaN if it is not known."""

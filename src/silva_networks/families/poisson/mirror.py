@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch.modes import largest, outside_inference
+from ..._torch.modes import is_exporting, largest, outside_inference
 from ..._torch.random_state import RandomState
 from ...solvers.checks import check_shape
 from ...solvers.products import with_pullback
@@ -151,7 +151,7 @@ class PoissonObjective:
     def backtrack(self, x: Tensor, step: Step) -> Tensor:
         """One `step` from `x`, halved for each sample until Ψ falls."""
         x = self.project(x)
-        if torch.compiler.is_exporting():
+        if is_exporting():
             point = self.at(x)
             return step(point, self._length_in_graph(point, step))
         draws = RandomState(x.device)
@@ -229,7 +229,7 @@ def _value_and_gradient(regularizer: Operator, x: Tensor) -> tuple[Tensor, Tenso
             )
         return _total(values[:, None])
 
-    if torch.compiler.is_exporting():
+    if is_exporting():
         raise NotImplementedError(
             "An exported program cannot differentiate regularizer. Give regularizer_gradient in its place."
         )
