@@ -61,11 +61,14 @@ class Progress:
         expired = self._monitor.open & (waited >= np.maximum(self._patience, earned))
         if self._persistent and damping is not None and (expired | self.blown).any():
             spreading = self._is_spreading(expired | self.blown, waited)
-            self.blown &= ~(spreading | self._grows_steadily())
+            excused = self.blown & (spreading | self._grows_steadily())
+            self._limit[excused] = 1e3 * now.total[excused]
+            self.blown &= ~excused
             escaping = now.total > self._high * np.exp(_SLOWEST_GROWTH * damping * waited)
             headway = spreading | (expired & escaping)
             headway |= self._nears_a_turn(expired & ~headway, damping)
             self._high = np.where(expired, np.fmax(self._high, now.total), self._high)
+            self._lows[:, expired & escaping] = np.inf  # Any fall from here on is progress.
             self._progress_at[headway] = now.step
             expired &= ~headway
         out_of_steps = now.step - self._first_step >= _MOST_STEPS and self._patience < np.inf
@@ -102,8 +105,8 @@ class Progress:
         """A state may grow by many orders before it settles, as Sinkhorn's scalings do. Then it gets a
         limited number of steps, unless it flips as it grows."""
         now = self._monitor.now
-        outward = self._inner(now.vector, now.z.sign()) > 0
-        return outward & np.isfinite(now.total) & (now.step - self._first_step < _LONGEST_GROWTH)
+        keeps_sign = self._inner(now.vector + now.z, now.z.sign()) > 0
+        return keeps_sign & np.isfinite(now.total) & (now.step - self._first_step < _LONGEST_GROWTH)
 
     @torch.no_grad()
     def _nears_a_turn(self, rows: Mask, damping: float) -> Mask:
