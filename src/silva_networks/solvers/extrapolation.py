@@ -7,6 +7,7 @@ finds any fixed point, even a repelling one. So a jump is taken only if it canno
 - The jump would not damp a mode whose eigenvalue is above 1. A repelling point then still repels, and to
   the same side. A few such modes are simulated beside the real state to tell.
 - The jump is short, or the map is affine along it.
+- It stays where the map is finite, and a positive state stays positive.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ from .system import System
 _WORTHWHILE = 0.9  # The least fall of the residual for which to jump.
 _GOOD = 0.75  # A fall that repays the mixing.
 _SHORT_JUMP = 0.05  # As a share of the way from the start. A longer jump is tested first.
-_LONGEST_JUMP = 4.0  # In the same terms.
+_LONGEST_JUMP = 1.5  # In the same terms.
+_PROBE = 0.38  # Where along a jump it is tested. A symmetric bend would pass at the middle.
 _AFFINE = 0.1  # How far the map may bend along a jump, as a share of the residual.
 _REPELLING = 1 + np.geomspace(1e-3, 7, 12)  # Larger eigenvalues outgrow any damping.
 
@@ -114,21 +116,45 @@ class Extrapolation(Picard):
     def _tested(self, system: System, x: Tensor, jump: Tensor, share: Floats) -> tuple[Tensor, Floats]:
         """The iterate after as much of each jump as is safe, and the share of it that each row took."""
         assert self._start is not None
+        is_opaque = not system.problem.trusted
         travelled, length = system.norms(x - self._start, jump)
+        reach = np.minimum(self._radius, _LONGEST_JUMP * travelled)
         long = (share > 0) & ~(length <= _SHORT_JUMP * travelled)
-        if not long.any():
-            return x + jump, share
-        allowed = np.minimum(length, np.minimum(self._radius, _LONGEST_JUMP * travelled))
-        share = np.where(long, allowed / length, share)
-        base, at_base = system.recent[-1]
+        share = np.where(long, np.fmin(reach / length, 1), share)
+        if is_opaque and (positive := x.amin(1, True) > 0).any():
+            jump, limit = _kept_positive(system, x, jump, positive)
+            share = np.minimum(share, limit)
         end = torch.addcmul(x, _on_device(share[:, None], x), jump)
-        bend = system.step(torch.lerp(base, end, 0.5)) - torch.lerp(at_base, system.step(end), 0.5)
-        size, bend_size, residual = system.norms(end, bend, at_base - base)
-        refused = long & ~(bend_size <= _AFFINE * residual + 2 * system.layout.eps * size)
-        self._radius = np.where(long, np.where(refused, allowed / 4, 4 * allowed), self._radius)
+        if long.any():
+            refused = ~self._is_affine(system, end, long)
+            self._radius = np.where(long, np.where(refused, 0.25, 4) * share * length, self._radius)
+        elif is_opaque:
+            refused = ~np.isfinite(system.norms(system.try_step(end))[0])
+        else:
+            return end, share
         if refused.any():
             end = torch.where(torch.as_tensor(refused[:, None], device=x.device), x, end)
         return end, np.where(refused, 0, share)
+
+    def _is_affine(self, system: System, end: Tensor, rows: Mask) -> Mask:
+        """Whether the map is finite at `end`, and for `rows`, affine on the way there from the last step."""
+        base, at_base = system.recent[-1]
+        bend = system.try_step(torch.lerp(base, end, _PROBE)) - torch.lerp(
+            at_base, system.try_step(end), _PROBE
+        )
+        size, bend_size, residual = system.norms(end, bend, at_base - base)
+        return np.where(
+            rows, bend_size <= _AFFINE * residual + 2 * system.layout.eps * size, np.isfinite(bend_size)
+        )
+
+
+def _kept_positive(system: System, x: Tensor, jump: Tensor, positive: Tensor) -> tuple[Tensor, Floats]:
+    """Probabilities and variances must not cross zero. Returns the jump without its negligible crossings,
+    and the share of it that avoids the others. Shortening it as a whole keeps any conserved sum."""
+    crossing = positive & (x + jump <= 0)
+    negligible = crossing & (jump.abs() <= system.layout.eps * x.amax(1, True))
+    room = torch.where(crossing & ~negligible, 0.99 * x / -jump, 1).amin(1)
+    return jump.masked_fill(negligible, 0), -system.samples.max(-to_host(room)[:, None])
 
 
 class _RepellingModes:

@@ -104,7 +104,6 @@ class _Solve:
         _Run(self, attempt, self.system.start, np.arange(len(self.z))).finish()
         lowest_before = np.inf
         for attempt in plan:
-            # An unrolled solve cannot go back to its best iterate, whose graph is that of one method.
             if self.is_final.all() or self.step == self.criteria.budget or self._cannot_restart():
                 break
             if attempt.if_improved:
@@ -112,6 +111,9 @@ class _Solve:
                     break
                 lowest_before = self.lowest.copy()
             self._retry(attempt)
+        self._settle_statuses(solver)
+
+    def _settle_statuses(self, solver: str) -> None:
         if (suspect := (self.codes == CONVERGED) & may_be_undetermined(self.longest_move, self.system)).any():
             self.system = self.system.restarted()
             self.codes[suspect & is_undetermined(self.system, self.z)] = SINGULAR
@@ -135,9 +137,8 @@ class _Solve:
         if self.codes.any():
             return True
         size, residual = map(self.samples.norm, system.layout.block_norms(fz, fz - self.z))
-        accepted = np.maximum(self.residuals, self.criteria.tolerance) * (
-            size if self.criteria.relative else 1
-        )
+        unit = size if self.criteria.relative else 1
+        accepted = np.maximum(self.residuals, self.criteria.tolerance) * unit
         return not (residual > 4 * accepted + usual_noise(system.layout.eps) * size).any()
 
     def outcome(self) -> Outcome:
@@ -147,6 +148,7 @@ class _Solve:
         return Outcome(self.z, record, self.kept, self.system, self.method)
 
     def _cannot_restart(self) -> bool:
+        """An unrolled solve differentiates one iteration's steps, and cannot change to the map's."""
         return torch.is_grad_enabled() and self.system.iteration is not None
 
     def _retry(self, attempt: Attempt) -> None:
@@ -208,20 +210,14 @@ class _Run:
     def _begin(self) -> None:
         solve = self.solve
         system = self.system
-        steps = (
-            self._until_stop(head_start(system, self.method, solve.criteria))
-            if solve.criteria.budget != 0
-            else 0
-        )
+        steps = self._until_stop(head_start(system, self.method, solve.criteria))
         if steps and system.iteration is not None and system.iteration.rate:
             self.monitor.amplification[:] = 1 / (1 - min(system.iteration.rate, 0.99))
         self.x = system.repeat(self.x, steps)
         solve.step += steps
-        self.best = (
-            solve.z
-            if len(self.rows) == len(solve.z)
-            else solve.z[torch.as_tensor(self.rows, device=self.x.device)]
-        )
+        self.best = solve.z
+        if len(self.rows) < len(solve.z):
+            self.best = solve.z[torch.as_tensor(self.rows, device=self.x.device)]
         self._check(expect_last=steps > 3 or system.problem.start_is_solution or solve.criteria.budget == 0)
         if self.monitor.open.any():
             self.progress = Progress(system, self.monitor, self.attempt.patience, self.attempt.persistent)
@@ -233,7 +229,7 @@ class _Run:
 
     def _until_stop(self, steps: int) -> int:
         step = self.solve.step
-        return int(min(steps, next(stop for stop in self.solve.stops if stop > step) - step))
+        return int(min(steps, next((stop for stop in self.solve.stops if stop > step), step) - step))
 
     def _check(self, expect_last: bool) -> None:
         solve = self.solve
@@ -269,9 +265,7 @@ class _Run:
         solve = self.solve
         now = self.monitor.now
         lowest = solve.lowest[self.rows]
-        last_finite = (
-            now.total if self.monitor.before is None else np.fmax(now.total, self.monitor.before.total)
-        )
+        last_finite = np.fmax(now.total, (self.monitor.before or now).total)
         grew = np.isfinite(lowest) & (last_finite > 1e3 * lowest)
         cause = np.where(self.progress.blown, np.where(grew, DIVERGED, NON_FINITE), STALLED)
         first = stuck & (solve.codes[self.rows] == MAX_ITER)
@@ -302,11 +296,10 @@ class _Run:
             part.keep(staying)
 
     def _hand_in(self) -> None:
-        self.solve.z = self._merged(self.best)
-        self.solve.amplification[self.rows] = self.monitor.amplification
-        self.solve.longest_move[self.rows] = np.fmax(
-            self.solve.longest_move[self.rows], self.monitor.longest_move
-        )
+        solve = self.solve
+        solve.z = self._merged(self.best)
+        solve.amplification[self.rows] = self.monitor.amplification
+        solve.longest_move[self.rows] = np.fmax(solve.longest_move[self.rows], self.monitor.longest_move)
 
     def _merged(self, values: Tensor) -> Tensor:
         """The whole batch, with `values` in this run's rows."""

@@ -18,7 +18,8 @@ _MOST_STEPS = 500_000
 _SLOWEST_FALL = 1e-5  # Of the residual in one plain step. A slower one would not finish in time.
 _SLOWEST_GROWTH = 2e-3  # Of a residual that is leaving a repelling point.
 _REAL_FALL = 0.8  # What an accelerated method must achieve within its patience.
-_LOOK_AHEAD = (1e3, 1e5)  # In steps.
+_LOOK_AHEAD = (1e3, 1e5)  # In multiples of the residual.
+_LOOK_FAR_AHEAD = (1e8, 1e12, 1e16, 1e24)  # Only a growing residual covers these distances in time.
 
 
 class Progress:
@@ -123,15 +124,14 @@ class Progress:
             return turning
         layout = self._system.layout
         direction = now.vector / layout.expand_blocks(np.maximum(now.total, 1e-37)[:, None])
-        far = 1e3 * samples.norm(now.size) / now.total  # In steps, to a thousand times the state's size.
-        for steps in (*_LOOK_AHEAD, np.minimum(far, 1e12), 1e12):
-            ahead = now.z + now.vector * layout.expand_blocks((travelling * steps)[:, None])
-            along = self._inner(self._system.evaluate(ahead) - ahead, direction)
+        growing = travelling & (now.total > 1.001 * before.total)
+        for steps in _LOOK_AHEAD + _LOOK_FAR_AHEAD * int(growing.any()):
+            looking = travelling if steps in _LOOK_AHEAD else growing
+            ahead = now.z + now.vector * layout.expand_blocks((looking * steps)[:, None])
+            along = self._inner(self._system.try_evaluate(ahead) - ahead, direction)
             rounding = 8 * layout.eps * self._inner(ahead.abs(), direction.abs())
-            # Only a growing residual covers the longest distances in time.
-            reachable = (steps <= _LOOK_AHEAD[-1]) | (now.total > 1.001 * before.total)
-            turning |= reachable & (along < 0.9 * now.total - rounding)
-        return travelling & turning
+            turning |= looking & (along < 0.9 * now.total - rounding)
+        return turning
 
     def _inner(self, left: Tensor, right: Tensor) -> Any:
         return to_host(self._system.samples.sum((left * right).sum(1)))

@@ -25,6 +25,7 @@ _INDIRECT_DEVIATIONS = 48  # A family's iteration rounds in its own way, so it r
 _INDIRECT_DEVIATIONS = 48  # A family's iteration rounds in its own way, so it rests further off.
 _BURIED = 3  # Within this many, a block of a sample that is at its floor is noise even if it drifts.
 _ROUGH = 0.05  # Rounding bends a line by this share of its rise. Kinks and curvature do far less.
+ILL_CONDITIONED = 500  # Beyond this amplification, every last bit of the residual counts.
 _LEAST_STEPS = 4  # Over fewer plain steps, drift and noise look alike.
 _LONG_DRIFT = 64
 _UNDETERMINED = 0.02  # If rounding can move the state by this share of its size, it is no answer.
@@ -76,8 +77,8 @@ def is_undetermined(system: System, z: Tensor) -> Mask:
     flat = np.ones(len(z), dtype=bool)
     for displaced in (z - shift, z + shift):
         for _ in range(_SETTLING_STEPS):
-            displaced = system.evaluate(displaced)
-        distance, change = system.norms(displaced - z, system.evaluate(displaced) - displaced - residual)
+            displaced = system.try_evaluate(displaced)
+        distance, change = system.norms(displaced - z, system.try_evaluate(displaced) - displaced - residual)
         flat &= (distance > 0.01 * size) & (change < distance * min(system.layout.eps / _UNDETERMINED, 1e-3))
     return flat
 
@@ -96,22 +97,23 @@ class Rounding:
         self._earliest_step = 0
         self.is_suspected = False  # Whether every unconverged row looks as if it were at its noise.
 
-    def level(self, check: Check, presumed: float = 1) -> Floats:
+    def level(self, check: Check, presumed: Any = 1) -> Floats:
         """The residual that rounding alone can leave in each block. Before any measurement, it is
         `presumed` times the usual noise."""
         usual = presumed * usual_noise(self._system.layout.block_eps) * check.size
         return np.maximum(usual, self._deviations * self._noise(check))
 
-    def explains(self, monitor: Monitor, rows: Mask, stagnant: Mask, steps: Steps) -> Mask:
+    def explains(self, monitor: Monitor, rows: Mask, fall: Floats, steps: Steps) -> Mask:
         """Those of the unconverged `rows` whose residual is rounding.
 
-        It may be if it is small and `stagnant`, or if the sample as a whole is at its floor and only small
-        blocks are not.
+        It may be if it is small and has stopped falling, or if the sample as a whole is at its floor and
+        its small blocks fall slowly. `fall` is the logarithm of its fall since the previous check.
         """
         now = monitor.now
         eps = self._system.layout.eps
         relative = now.total / self._system.samples.norm(now.size)
-        at_floor = rows & (relative <= floor_of(eps))
+        stagnant = fall < np.log(2)
+        at_floor = rows & (relative <= floor_of(eps)) & (fall < np.log(10))
         candidates = at_floor | (rows & stagnant & (relative <= max(_COARSEST, 4 * eps)))
         if not candidates.any():
             return candidates
@@ -136,7 +138,10 @@ class Rounding:
         samples = self._system.samples
         is_plain = steps.are_plain
         # An accelerated method's residual changes direction even on a slow mode, so less is presumed.
-        level = self.level(now, 1 if is_plain or self._system.layout.eps > 1e-6 else 1 / 8)
+        presumed: Any = 1.0
+        if not is_plain and self._system.layout.eps < 1e-6:
+            presumed = np.where(monitor.amplification > ILL_CONDITIONED, 1 / 64, 1 / 8)[:, None]
+        level = self.level(now, presumed)
         unmet = now.residual > np.maximum(monitor.allowed, _BURIED * self._noise(now) * at_floor[:, None])
 
         def spread(norms: Floats) -> Floats:
@@ -175,7 +180,7 @@ class Rounding:
         least_width = 2 * min(layout.eps, 2.0**-10)
         width = np.clip(2 * np.nan_to_num(relative), 4 * least_width, 2 * _COARSEST)
         move = self._random_move(check.z, width)
-        size, response = system.norms(move, system.evaluate(check.z + move) - check.z - check.vector)
+        size, response = system.norms(move, system.try_evaluate(check.z + move) - check.z - check.vector)
         width = np.fmax(width * np.fmin(2 * size / response, 1), least_width)
         # A small state can rest far closer than the spacing of the map's numbers, so later rounds go wider.
         widening = np.where(check.total > self._measured_at / 4, 8 ** (self._rounds % 4), 1)
@@ -183,7 +188,7 @@ class Rounding:
         deviations = []
         for _ in range(2):
             move = self._random_move(check.z, width)
-            a, b, c, d = (system.evaluate(check.z + count * move) for count in range(1, 5))
+            a, b, c, d = (system.try_evaluate(check.z + count * move) for count in range(1, 5))
             third, first = np.nan_to_num(layout.block_norms((d - a) - 3 * (c - b), d - a), posinf=0)
             # A block also gets the noise of what feeds it, in proportion to how it responds to them.
             share = system.samples.norm(third) / (system.samples.norm(first) + 1e-300)

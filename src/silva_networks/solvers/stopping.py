@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .rounding import Rounding, Steps, floor_of
+from .rounding import ILL_CONDITIONED, Rounding, Steps, floor_of
 from .state import Floats, Indices, Mask
 from .system import System
 
@@ -114,14 +114,15 @@ class Monitor:
         estimated = target / self.amplification[:, None]
         # The last digit above the floor takes the most steps, so there ten times the tolerance is enough.
         estimated = np.minimum(np.maximum(4 * floor, estimated), 10 * estimated)
-        self.allowed = np.maximum(np.minimum(estimated, target / margin), floor)
+        least = floor if self.amplification.max() <= ILL_CONDITIONED else self._lowered(floor)
+        self.allowed = np.maximum(np.minimum(estimated, target / margin), least)
         excess = samples.max(now.residual / self.allowed)
         met = excess <= 1
         if self._looks_closer() and (met & self.open).any():
             met &= ~self._hides_slow_mode(fz, target, floor)
         self.rounding.is_suspected = False
         if fall is not None and (rest := self.open & ~met).any():
-            met |= self.rounding.explains(self, rest, fall < math.log(2), steps)
+            met |= self.rounding.explains(self, rest, fall, steps)
         if self._criteria.relative:
             self.reported = now.total / (samples.norm(now.size) + _TINY)
         else:
@@ -179,6 +180,9 @@ class Monitor:
             self.before = self.now
             size, residual, move = self._system.layout.block_norms(fz, vector, z - self.now.z)
         self.now = Check(step, z, vector, residual, size, samples.norm(residual), move)
+
+    def _lowered(self, floor: Floats) -> Floats:
+        return floor * np.where(self.amplification > ILL_CONDITIONED, 0.25, 1)[:, None]
 
     def _target(self, scale: Floats) -> Floats:
         """The error that each block may have."""

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from .._torch import pytree
 from .problem import Iteration, Map, Problem
-from .products import Evaluation
+from .products import Evaluation, Product
 from .samples import samples_of
 from .state import Floats, Indices, Layout
 
 # Below this many elements, an operation's call overhead outweighs its arithmetic.
 _SMALL_STATE = 1 << 15
+_REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError, ArithmeticError)
 
 
 class System:
@@ -92,6 +93,14 @@ class System:
         self.last_point = z if len(z) == self.layout.rows else None
         return fz
 
+    def try_step(self, x: Tensor) -> Tensor:
+        """`step`, at a point that plain iteration would not visit. The map may refuse it, which gives NaN."""
+        return _nan_if_refused(self.step, x)
+
+    def try_evaluate(self, z: Tensor) -> Tensor:
+        """As `try_step`, for `evaluate`."""
+        return _nan_if_refused(self.evaluate, z)
+
     def linear(self, x: Tensor) -> Tensor:
         assert self.problem.linear is not None
         return self._call(self.problem.linear, x, self._map_args)
@@ -166,7 +175,7 @@ class System:
         # A map may capture a whole-batch tensor or couple samples; then it fails or differs here.
         try:
             output = self._call(self._step, x, args)
-        except (RuntimeError, ValueError, IndexError, AssertionError):
+        except _REFUSALS:
             return False
         if output.shape != fx.shape:
             return False
@@ -191,6 +200,15 @@ class System:
             return self.layout.pack(function(self.layout.unpack(x), *args))
         index, whole = self._held
         return self.layout.pack(function(self.layout.unpack(whole.index_copy(0, index, x)), *args))[index]
+
+
+def _nan_if_refused(function: Product, x: Tensor) -> Tensor:
+    try:
+        return function(x)
+    except torch.OutOfMemoryError:
+        raise
+    except _REFUSALS:
+        return torch.full_like(x, torch.nan)
 
 
 def _has_removable_rows(layout: Layout) -> bool:

@@ -222,8 +222,10 @@ class Task:
         )
         packed = layout.pack(again).detach()
         if self._differ(value, packed):
+            gap = (packed - value).norm()
             value = packed.clone()
-            self._repeats = not self._differ(value, layout.pack(repeat(state, *self.problem.args)).detach())
+            third = layout.pack(repeat(state, *self.problem.args)).detach()
+            self._repeats = bool((third - value).norm() <= 0.01 * gap)
             self._calls += 1
             freezer.needs_autograd = self._repeats and torch.is_grad_enabled()
         self._first_steps = [(start, first)]
