@@ -25,7 +25,7 @@ slow: .venv/dev.installed
 # The engine's tests on each of TORCHES, in an environment of its own.
 versions: $(TORCHES:%=.venvs/torch-%/installed)
 	set -e; for version in $(TORCHES); do \
-		.venvs/torch-$$version/bin/pytest -q -n 2 --dist worksteal $(ENGINE_TESTS) \
+		.venvs/torch-$$version/bin/python -m pytest -q -n 2 --dist worksteal $(ENGINE_TESTS) \
 			"tests/compatibility/test_export.py::test_an_exported_program_solves_what_the_layer_solves" \
 			"tests/compatibility/test_table.py::test_the_table_is_true[DEQLayer-compile]"; \
 	done

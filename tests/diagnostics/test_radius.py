@@ -34,6 +34,13 @@ def test_each_sample_gets_its_own(kind, size, steps, error, float64):
     assert_close(found, gains.abs() * radius(weight), rtol=error, atol=0)
 
 
+@pytest.mark.parametrize(("steps", "excess"), [(20, 0.35), (60, 0.2)])
+def test_a_matrix_that_is_far_from_normal_errs_on_the_safe_side(steps, excess, float64):
+    weight = matrix("non-normal", 200)
+    found = spectral_radius(lambda z: z @ weight, torch.ones(200), steps=steps)
+    assert 1 <= found / 0.6 <= 1 + excess
+
+
 def test_a_lopsided_rotation_on_which_the_power_method_never_settles():
     weight = torch.block_diag(torch.tensor([[0.0, 27.0], [-0.03, 0.0]]), torch.linspace(-0.5, 0.5, 98).diag())
     assert spectral_radius(lambda z: z @ weight, torch.ones(100)) == pytest.approx(0.9, rel=1e-3)
