@@ -18,7 +18,7 @@ test: .venv/dev.installed
 thorough: .venv/dev.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal --thorough tests/families/test_contract.py -k no_change
 
-# The tests that `test` leaves out: torch.compile, torch.export and ONNX on a sample of the families.
+# The tests that `test` leaves out: torch.compile, torch.export and ONNX on each family.
 slow: .venv/dev.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests/compatibility
 
