@@ -95,7 +95,10 @@ def solve_qp(
             | {"z": z.to(q.device, dtype, copy=True), "dual": dual.to(q.device, dtype, copy=True)}
         )
 
-    with EquationTask.open(problem, replace(resolve_config(config), anderson_batch_dims=None)) as task:
+    config = resolve_config(config)
+    if config.anderson_batch_dims is not None:  # The programs of a batch are always independent.
+        config = replace(config, anderson_batch_dims=None)
+    with EquationTask.open(problem, config) as task:
         plain = Program(*(_lowered(task, part, len(start)) for part in program))
         with task.searching():
             search = ProgramSearch(

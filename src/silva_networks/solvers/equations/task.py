@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
@@ -73,8 +74,7 @@ class EquationTask(Task):
             raise NotImplementedError("A line search branches on values, so it cannot be exported or traced.")
         for recorder in active_recorders():
             config = recorder._adjust(config)
-        _check_config(config)
-        super().__init__(problem, replace(config, solver="newton"))
+        super().__init__(problem, _for_newton(config))
         self.evaluations = 0
         self.equations: Product | None = None
         self._finite = self.layout
@@ -213,13 +213,15 @@ def _ordinary(tensor: Tensor, casts: object) -> Tensor:
     return tensor.clone() if tensor.is_inference() else tensor
 
 
-def _check_config(config: SolverConfig) -> None:
+@lru_cache(maxsize=16)
+def _for_newton(config: SolverConfig) -> SolverConfig:
     if config.solver not in ("auto", "newton") or config.backward_mode != "implicit" or config.kept_steps:
         raise ValueError(
             "Roots, minima and programs are solved by Newton's method and have the exact gradient, so the "
             "config must leave solver, backward_mode, indexing and n_states at their defaults; got "
             f"solver={config.solver!r} and backward_mode={config.backward_mode!r}."
         )
+    return replace(config, solver="newton")
 
 
 class _Estimate(torch.autograd.Function):
