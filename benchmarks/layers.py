@@ -25,12 +25,13 @@ _TOLERANCES = (1e-4, 1e-6, 1e-8)
 _PATIENCE = 20  # Seconds, for one setting of a peer.
 
 
+def _error(truth, result):
+    return max(relative_error([found], [exact]) for found, exact in zip(result, truth, strict=True))
+
+
 def _versus(ours, settings, truth):
-    """Our defaults against the peer's fastest accurate setting. Each gives a solution and gradients."""
-
-    def error_of(result):
-        return max(relative_error([found], [exact]) for found, exact in zip(result, truth, strict=True))
-
+    """Us against the peer's fastest accurate setting. Each gives a solution and gradients."""
+    error_of = partial(_error, truth)
     row = {"error": error_of(ours())}
     trials = search(list(settings), settings.get, error_of, ALLOWED_ERROR, _PATIENCE)
     if not trials:
@@ -324,25 +325,30 @@ def bratu(side):
     return {"seconds": seconds, "mb": peak_megabytes(step), "error": float(max(map(abs, errors)))}
 
 
-def sinkhorn(points, blur):
-    """The gradient of a random function of the plan, by the cost matrix."""
+def sinkhorn(blur, method, points=400):
+    """The gradient of a random function of the plan, by the cost matrix. Both sides get their
+    loosest accurate tolerance."""
     torch.manual_seed(0)
     cost = torch.cdist(*torch.rand(2, points, 2, dtype=torch.float64)).square()
     mass = torch.full((points,), 1 / points, dtype=torch.float64)
 
-    def plan(cost):
+    def plan(tol, cost):
+        config = silva.SolverConfig(tol=tol, stop_mode="absolute")
         kernel = (cost / -blur).exp()
-        v = silva.solve_equilibrium(lambda v: mass / (mass / (kernel @ v) @ kernel), torch.ones_like(mass)).z
+        result = silva.solve_equilibrium(lambda g: (mass / (mass / (kernel @ g.exp()) @ kernel)).log(), 0 * mass, config)
+        v = result.z.exp()
         return (mass / (kernel @ v))[:, None] * kernel * v
 
     def theirs(method, tol):
         return lambda cost: load_peer("ot").sinkhorn(mass, mass, cost, blur, method, 100_000, tol)
 
     step = partial(partial, _with_gradients, inputs=[cost], cotangent=torch.randn_like(cost))
-    names = [(method, tol) for method in ("sinkhorn", "sinkhorn_log") for tol in (1e-7, 1e-8, 1e-9, 1e-10)]
-    settings = {f"{method}, stopThr={tol:g}": step(theirs(method, tol)) for method, tol in names}
-    row = _versus(step(plan), settings, step(theirs("sinkhorn", 1e-14))())
-    return row | {"mb": peak_megabytes(step(plan)), "peer_mb": peak_megabytes(settings[row["setting"]])}
+    settings = {f"stopThr={tol:g}": step(theirs(method, tol)) for tol in (1e-7, 1e-8, 1e-9)}
+    truth = step(theirs("sinkhorn", 1e-12))()
+    candidates = (step(partial(plan, 10.0**-digits)) for digits in range(3, 11))
+    ours = next(run for run in candidates if _error(truth, run()) <= ALLOWED_ERROR)
+    row = _versus(ours, settings, truth)
+    return row | {"mb": peak_megabytes(ours), "peer_mb": peak_megabytes(settings[row["setting"]])}
 
 
 def jobs():
@@ -359,4 +365,5 @@ def jobs():
     yield {"layers/solved/mgh-equations": mgh_equations, "layers/solved/mgh-minima": mgh_minima}
     yield {"layers/solved/maros-meszaros": maros_meszaros}
     yield {f"layers/bratu/{side**2}": partial(bratu, side) for side in (100, 317)}
-    yield {f"layers/sinkhorn/{blur}": partial(sinkhorn, 400, blur) for blur in (0.05, 0.01, 0.002)}
+    for method, blurs in (("sinkhorn", (0.05, 0.01, 0.002)), ("sinkhorn_log", (0.05, 0.01))):
+        yield {f"layers/transport/{blur}/{method}": partial(sinkhorn, blur, method) for blur in blurs}

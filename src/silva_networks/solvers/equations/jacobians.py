@@ -6,7 +6,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 import torch
@@ -22,7 +22,11 @@ _PROBES = 6
 
 def probes(count: int, like: Tensor) -> Tensor:
     """Repeatable random vectors, (count, 1, size), in which each entry has a mean square of 1."""
-    size = like.shape[-1]
+    return _probes(count, like.shape[-1]).to(like)
+
+
+@lru_cache(maxsize=4)
+def _probes(count: int, size: int) -> Tensor:
     draws = (
         torch.rand(
             count, 1, size, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
@@ -30,7 +34,7 @@ def probes(count: int, like: Tensor) -> Tensor:
         - 0.5
     )
     draws = draws + 0.25 * draws.sign()
-    return (draws / draws.square().mean(0).sqrt()).to(like)
+    return draws / draws.square().mean(0).sqrt()
 
 
 def ratio(top: Tensor, bottom: Tensor) -> Tensor:
@@ -77,8 +81,9 @@ class Linearization:
 
     def _vjps(self, seeds: Tensor) -> Tensor:
         if len(seeds) > 2:
+            chunk = None if seeds.numel() <= _SEED_ELEMENTS else max(1, _SEED_ELEMENTS // self.z.numel())
             with suppress(RuntimeError):  # A hand-written backward may not run under vmap.
-                return torch.vmap(self.vjp, chunk_size=max(1, _SEED_ELEMENTS // self.z.numel()))(seeds)
+                return torch.vmap(self.vjp, chunk_size=chunk)(seeds)
         return torch.stack([self.vjp(seed) for seed in seeds])
 
 

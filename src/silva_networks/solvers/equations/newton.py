@@ -21,6 +21,8 @@ _CUTS = (2,) * 4 + (8,) * 36  # Of the step length, one after another.
 _PATIENCE = 60  # Damped steps. One that is cut a thousandfold counts as eight.
 _SLOWEST_REUSE = 0.6  # The contraction beyond which a Jacobian from elsewhere is of no use.
 
+_Measure = Callable[[Linearization], tuple[Tensor, Tensor]]
+
 
 @dataclass(frozen=True)
 class Options:
@@ -211,61 +213,70 @@ class Newton:
         if self._is_fresh:
             self._give_up(is_moving & ~self._step.isfinite().all(1))
         is_moving = is_moving & self._is_open
-        step = torch.where(is_moving[:, None], self._step, 0)
-        merit = self._merit(step)
-        before = merit(self.here, step)
-        trial = self._evaluate(torch.add(self.here.z, step, alpha=self._options.damping))
-        correction = self._guess(trial)
-        rate = (merit(trial, correction) / before).nan_to_num_(torch.inf, torch.inf)
+        step = torch.where(is_moving[:, None], self._step * self._options.damping, 0)
+        progress_at = self._progress_measure(step)
+        trial = self._evaluate(self.here.z + step)
+        correction, rate = progress_at(trial)
         is_own = self._is_fresh and not self._shares
         is_refused = is_moving & ~(rate < 1 - self._options.damping * (0.1 if is_own else 1 - _SLOWEST_REUSE))
         if not is_refused.any():
-            self.here = trial
-            self._step = correction
-            self._is_fresh = False
+            self._move(trial, correction)
             if not self._is_worth_keeping(rate, is_moving):
                 self._linearize()
             return
         self._is_noisy = self._is_noisy | (is_refused & self._is_within_noise(is_own))
         is_failing = is_refused & ~self._is_noisy
-        length = torch.where(is_refused, 0, self._options.damping).to(step.dtype)
-        if self._is_fresh and is_failing.any():
-            length = self._backtrack(
-                step, length, is_failing, lambda point: merit(point, self._guess(point)) <= before
-            )
-        if (is_moving & (length > 0)).any():
-            self.here = self._evaluate(torch.addcmul(self.here.z, length[:, None], step))
-            self._step = self._guess(self.here)
-            self._is_fresh = False
+        lengths = (is_moving & ~is_refused).to(step.dtype)
+        found = self._backtrack(step, lengths, is_failing, progress_at) if self._is_fresh else None
+        if found is None and lengths.any():
+            trial = self._evaluate(torch.addcmul(self.here.z, lengths[:, None], step))
+            found = trial, self._guess(trial)
+        if found is not None:
+            self._move(*found)
         if not self._is_fresh and (is_failing.any() or not self.jacobian.is_direct):
             self._linearize()
+
+    def _move(self, point: Linearization, correction: Tensor) -> None:
+        self.here = point
+        self._step = correction
+        self._is_fresh = False
 
     def _guess(self, point: Linearization) -> Tensor:
         """The correction at a trial point, where that is cheap."""
         return self._correction(point) if self.jacobian.is_direct else self._step
 
-    def _merit(self, step: Tensor) -> Callable[[Linearization, Tensor], Tensor]:
-        """How far a point with a given correction is from the root. What is already within its tolerance
-        counts for nothing, so that the rounding of large unknowns cannot drown small ones."""
-        size = self.jacobian.scale(self.here.z.abs() + step.abs())
-        if not isinstance(self.jacobian, DenseJacobian):  # Another solve would double the cost of a step.
-            terms = self.jacobian.terms(size)
-            noise = self.jacobian.terms(self._rounding) / 8
-            return lambda point, _: _norm(
-                (point.value.abs() - noise).clamp_min(0), terms + 1e-3 * self.here.value.abs()
-            )
-        size = torch.maximum(
-            size, self.jacobian.largest_unknown((step.abs() - self._allowed).clamp_min(0)) / 10
-        )
-        slack = self._allowed / 2 * (self._excess > 1)[:, None]
-        return lambda _, correction: _norm((correction.abs() - slack).clamp_min(0), size)
+    def _progress_measure(self, step: Tensor) -> _Measure:
+        """For a trial point, its correction and by what factor it is nearer the root. What is already within
+        its tolerance counts for nothing, so that the rounding of large unknowns cannot drown small ones."""
+        jacobian = self.jacobian
+        size = jacobian.scale(self.here.z.abs() + step.abs())
+        if jacobian.is_direct:
+            size = torch.maximum(size, jacobian.largest_unknown((step.abs() - self._allowed).clamp_min(0)))
+            slack = self._allowed / 2 * (self._excess > 1)[:, None]
+        else:  # Another solve would double the cost of a step, so the equations' values stand in.
+            size = jacobian.terms(size) + 1e-3 * self.here.value.abs()
+            slack = jacobian.terms(self._rounding) / 8
+        size = size.clamp_min(torch.finfo(size.dtype).tiny)
+
+        def distance(point: Linearization, correction: Tensor) -> Tensor:
+            gap = correction if jacobian.is_direct else point.value
+            return torch.linalg.vector_norm((gap.abs() - slack).clamp_min_(0) / size, dim=1)
+
+        before = distance(self.here, self._step)
+
+        def measure(point: Linearization) -> tuple[Tensor, Tensor]:
+            correction = self._guess(point)
+            return correction, distance(point, correction) / before
+
+        return measure
 
     def _is_worth_keeping(self, rate: Tensor, is_moving: Tensor) -> bool:
         """Whether the steps still to go at this rate cost less than a new Jacobian and its quicker steps."""
         if not self.jacobian.is_direct or self.jacobian.is_singular:
             return False
         samples, size = self.here.z.shape
-        price = size / 16 if self._shares else size / 4
+        # In steps. A small Jacobian's backward passes are batched into about the cost of one.
+        price = size / 16 if self._shares else min(size / 4, samples * size**2 / 4096)
         if price < 1:
             return False
         remaining = ratio(self._step, self._allowed).log() / -rate.log()
@@ -282,26 +293,24 @@ class Newton:
         return is_harmless | ((imbalance <= 8) & (ratio(self._step, self._scale) <= 0.03))
 
     def _backtrack(
-        self, step: Tensor, length: Tensor, is_failing: Tensor, accepts: Callable[[Linearization], Tensor]
-    ) -> Tensor:
-        """The step length of each row. Rows that find none, or need short ones too often, give up."""
-        trying = self._options.damping
+        self, step: Tensor, lengths: Tensor, is_failing: Tensor, progress_at: _Measure
+    ) -> tuple[Linearization, Tensor] | None:
+        """Writes the step lengths of the failing rows. Those that find none, or need short ones too often,
+        give up. Returns the point at `lengths` and its correction, if the last trial was there."""
+        found = None
+        trying = 1.0
         for cut in _CUTS[:2] if self._shares else _CUTS:
             trying /= cut
-            is_hopeless = is_failing & (ratio(trying * step, self._rounding) <= 1)
-            self._give_up(is_hopeless)
-            is_failing = is_failing & ~is_hopeless
+            self._give_up(is_failing & (ratio(trying * step, self._rounding) <= 1))
+            is_failing = is_failing & self._is_open
             if not is_failing.any():
                 break
-            is_accepted = is_failing & accepts(
-                self._evaluate(self.here.z + trying * is_failing[:, None].to(step.dtype) * step)
-            )
-            length = length.masked_fill(is_accepted, trying)
+            trial = self._evaluate(self.here.z + lengths.masked_fill(is_failing, trying)[:, None] * step)
+            correction, rate = progress_at(trial)
+            is_accepted = is_failing & (rate <= 1)
+            lengths.masked_fill_(is_accepted, trying)
             self._hardship += is_accepted * (_PATIENCE // 3 if self._shares else 8 if trying < 1e-3 else 1)
             is_failing = is_failing & ~is_accepted
+            found = None if is_failing.any() else (trial, correction)
         self._give_up(self._is_open & (is_failing | (self._hardship > _PATIENCE)))
-        return length
-
-
-def _norm(values: Tensor, scale: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(values / scale.clamp_min(torch.finfo(values.dtype).tiny), dim=1)
+        return found
