@@ -39,7 +39,11 @@ def _versus(ours, settings, truth):
     best = trials[0]
     seconds, peer_seconds = race(ours, settings[best.name], budget=0.5)
     times = {"ms": 1e3 * seconds, "peer_ms": 1e3 * peer_seconds, "ratio": peer_seconds / seconds}
-    return row | times | {"peer_error": best.error, "accurate": best.error <= ALLOWED_ERROR, "setting": best.name}
+    return (
+        row
+        | times
+        | {"peer_error": best.error, "accurate": best.error <= ALLOWED_ERROR, "setting": best.name}
+    )
 
 
 def _with_gradients(solve, inputs, cotangent):
@@ -316,12 +320,19 @@ def bratu(side):
         return (neighbours - 4 * u) * (side + 1) ** 2 + rate * u.exp()
 
     start = rate.new_zeros(side, side)
-    step = partial(_with_gradients, lambda rate: silva.solve_root(g, start, args=(rate,)).z, [rate], start + 1)
+    step = partial(
+        _with_gradients, lambda rate: silva.solve_root(g, start, args=(rate,)).z, [rate], start + 1
+    )
     seconds, (u, gradient) = timed(step)
     line = scipy.sparse.diags([1.0, -2.0, 1.0], [-1, 0, 1], (side, side)) * (side + 1) ** 2
     source = u.exp().numpy().ravel()
-    factors = scipy.sparse.linalg.splu((scipy.sparse.kronsum(line, line) + scipy.sparse.diags(5 * source)).tocsc())
-    errors = (abs(factors.solve(g(u, rate).numpy().ravel())).max() / u.max(), gradient / factors.solve(-source).sum() - 1)
+    factors = scipy.sparse.linalg.splu(
+        (scipy.sparse.kronsum(line, line) + scipy.sparse.diags(5 * source)).tocsc()
+    )
+    errors = (
+        abs(factors.solve(g(u, rate).numpy().ravel())).max() / u.max(),
+        gradient / factors.solve(-source).sum() - 1,
+    )
     return {"seconds": seconds, "mb": peak_megabytes(step), "error": float(max(map(abs, errors)))}
 
 
@@ -335,7 +346,9 @@ def sinkhorn(blur, method, points=400):
     def plan(tol, cost):
         config = silva.SolverConfig(tol=tol, stop_mode="absolute")
         kernel = (cost / -blur).exp()
-        result = silva.solve_equilibrium(lambda g: (mass / (mass / (kernel @ g.exp()) @ kernel)).log(), 0 * mass, config)
+        result = silva.solve_equilibrium(
+            lambda g: (mass / (mass / (kernel @ g.exp()) @ kernel)).log(), 0 * mass, config
+        )
         v = result.z.exp()
         return (mass / (kernel @ v))[:, None] * kernel * v
 
@@ -361,7 +374,10 @@ def jobs():
         yield {f"layers/roots/{name}/{peer}": partial(roots, problem, peer) for peer in peers}
     for size in ((128, 10, 10), (128, 50, 50), (16, 200, 200), (128, 20, 60)):
         name = "x".join(map(str, size))
-        yield {f"layers/programs/{name}/{peer}": partial(programs, *size, peer) for peer in ("qpth", "cvxpylayers")}
+        yield {
+            f"layers/programs/{name}/{peer}": partial(programs, *size, peer)
+            for peer in ("qpth", "cvxpylayers")
+        }
     yield {"layers/solved/mgh-equations": mgh_equations, "layers/solved/mgh-minima": mgh_minima}
     yield {"layers/solved/maros-meszaros": maros_meszaros}
     yield {f"layers/bratu/{side**2}": partial(bratu, side) for side in (100, 317)}

@@ -177,6 +177,54 @@ class Results:
         ]
         return table(["Peer and size", "Ratio", "ms", "MB", "Error"], lines)
 
+    def _duels(self, name, subject, **columns):
+        lines = [
+            [
+                _label(key.split("/")[0]),
+                key.split("/")[1],
+                ratio(row),
+                both(row, "ms"),
+                *(both(row, field) for field in columns),
+                both(row, "error", error),
+                row.get("setting", "–"),
+            ]
+            for key, row in self.under(f"layers/{name}").items()
+        ]
+        return table(
+            [subject, "Peer", "Ratio", "ms", *columns.values(), "Error", "The peer's setting"], lines
+        )
+
+    def roots(self):
+        gaps = [f"{error(row.get('gap'))} on {name}" for name, row in self.under("layers/pypower").items()]
+        agreement = f"\n\nOur voltages differ from `pypower`'s by at most {' and '.join(gaps)}." * bool(gaps)
+        return self._duels("roots", "Problem") + agreement
+
+    def programs(self):
+        return self._duels("programs", "Batch × variables × constraints")
+
+    def transport(self):
+        return self._duels("transport", "Regularisation", mb="MB")
+
+    def solved(self):
+        lines = [
+            [
+                _label(name),
+                row.get("count"),
+                both(row, "solved"),
+                both(row, "wrong"),
+                both(row, "missed", lambda names: names or "none"),
+            ]
+            for name, row in self.under("layers/solved").items()
+        ]
+        return table(["Set", "Problems", "Solved", "Wrong answers", "Not solved"], lines)
+
+    def bratu(self):
+        lines = [
+            [size, figure(row.get("seconds")), figure(row.get("mb")), error(row.get("error"))]
+            for size, row in self.under("layers/bratu").items()
+        ]
+        return table(["Unknowns", "Seconds", "Peak MB", "Error"], lines)
+
     def commands(self):
         lines = {
             "`import silva_networks`, after `import torch`": self("commands/import/package").get("seconds"),

@@ -57,6 +57,14 @@ def test_a_small_unknown_beside_a_large_one_is_still_solved():
     assert step.algebraic.item() == pytest.approx(2, rel=1e-5)
 
 
+@pytest.mark.parametrize("linear_solver", LINEAR_SOLVERS)
+def test_a_small_newton_step_is_not_taken_for_a_root(linear_solver):
+    step = SILVAImplicitDAEStep(linear_solver=linear_solver)(
+        one(1e4), one(1.5), 0.1, lambda y, v: 0 * y, lambda y, v: 1e-12 * (v / 0.025).exp() - 1e-3
+    )
+    assert step.algebraic.item() == pytest.approx(0.025 * math.log(1e9), rel=1e-4)
+
+
 def test_a_jacobian_that_is_singular_at_the_start():
     step = SILVAImplicitDAEStep()(one(4.0), one(0.0), 0.1, lambda y, z: 0 * y, lambda y, z: z**2 - y)
     assert abs(step.algebraic.item()) == pytest.approx(2)

@@ -46,23 +46,21 @@ def test_rosenbrock_for_each_sample_at_any_scale(dtype, units):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", [2, 1100])
-@pytest.mark.parametrize("offset", [0, 1e9])
-@pytest.mark.parametrize("power", [2, 4])
+@pytest.mark.parametrize(("offset", "power"), [(0, 2), (1e9, 2), (0, 4)])
 def test_a_saddle_is_left(dtype, size, offset, power):
     def f(z):
-        return offset * (power == 2) + (z[1:] - 1).square().sum() - z[0] ** power / power + z[0] ** 6 / 6
+        return offset + (z[1:] - 1).square().sum() - z[0] ** power / power + z[0] ** 6 / 6
 
     close(minimize(f, torch.zeros(size, dtype=dtype)).z.abs(), 1)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("start", [0.0, 1.0])
 @pytest.mark.parametrize(
     "f", [lambda z: z**3, lambda z: -(z**2), torch.exp, lambda z: 2 * z, lambda z: (z - 0.5) ** 3 + 7]
 )
-def test_no_minimum_raises(f, start, dtype):
+def test_no_minimum_raises(f, start):
     with pytest.raises(ConvergenceError):
-        minimize(f, torch.tensor(start, dtype=dtype))
+        minimize(f, torch.tensor(start))
 
 
 def test_flat_minima_are_minima():

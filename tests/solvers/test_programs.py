@@ -98,6 +98,15 @@ def test_a_huge_cost_does_not_loosen_a_bound():
     assert_close(z, torch.tensor([1e-3, -1e-3]), rtol=1e-9, atol=0)
 
 
+def test_a_large_variable_hides_no_small_one():
+    P, q = torch.diag(torch.tensor([0.0, 1])), torch.tensor([-1e8, -1e-6])
+    upper = torch.tensor([1e9, 1e-7])
+    assert_close(solve_qp(P, q, torch.eye(2), None, upper).z, upper, rtol=1e-7, atol=0)
+    A = torch.tensor([[0, 1.0], [0, 1]])
+    with pytest.raises(ConvergenceError, match="infeasible"):
+        solve_qp(torch.eye(2), 10 * q, A, torch.tensor([1e-3, -1]), torch.tensor([1, 0.0]))
+
+
 def test_infeasible_and_unbounded_programs_are_named():
     P = torch.diag(torch.tensor([1.0, 0]))
     q = torch.tensor([[0.0, 1], [0, 1], [0, -1], [0, 1]], requires_grad=True)

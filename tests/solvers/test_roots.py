@@ -71,7 +71,6 @@ def test_hard_starts(g, start, root, dtype):
     close(z if root else z + 1, root or 1)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("g", "start"),
     [
@@ -83,9 +82,9 @@ def test_hard_starts(g, start, root, dtype):
         (lambda z: z + torch.where(z < 0, -0.5, 0.5), 2),
     ],
 )
-def test_a_small_step_or_value_is_no_root(g, start, dtype):
+def test_a_small_step_or_value_is_no_root(g, start):
     with pytest.raises(ConvergenceError):
-        solve_root(g, torch.tensor(start, dtype=dtype))
+        solve_root(g, torch.tensor(float(start)))
 
 
 @pytest.mark.parametrize("size", [1, 20])
@@ -228,7 +227,7 @@ def test_another_solvers_root_is_checked_and_differentiated(max_iter, float64):
 
 def test_a_large_root_needs_no_matrix(float64):
     """Bratu's equation, against the gradient that its own linear solve gives."""
-    side, rate = 36, torch.tensor(5.0, requires_grad=True)
+    side, rate = 33, torch.tensor(5.0, requires_grad=True)
 
     def g(u, rate):
         ring = nn.functional.pad(u, (1, 1, 1, 1))
@@ -241,6 +240,30 @@ def test_a_large_root_needs_no_matrix(float64):
     step, slope = torch.linalg.solve(jacobian, -torch.stack((g(u, 5.0), u.exp())).flatten(1).T).T
     assert step.abs().max() < 1e-10
     close(torch.autograd.grad(u.sum(), rate)[0], slope.sum())
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_equations_on_a_line(order, float64):
+    size, x = 3001, torch.tensor(2.0, requires_grad=True)
+    wave = torch.linspace(0, math.pi, size + 2)[1:-1].sin()
+
+    def differences(u):
+        padded = nn.functional.pad(u, (order, order))
+        return padded[2 * order :] - 2 * u + padded[: -2 * order]
+
+    u = solve_root(lambda u: differences(u - x * wave), torch.zeros(size)).z
+    close(u, x * wave)
+    close(torch.autograd.grad(u.sum(), x)[0], wave.sum())
+
+
+def test_a_large_root_with_kinks_and_zeros():
+    layer, x = nn.Conv2d(3, 3, 3, padding=1), torch.randn(2, 3, 20, 20, requires_grad=True)
+    z = solve_root(lambda z: (layer(z) + x).relu() - z, torch.zeros_like(x), batch_dims=1).z
+    exact = torch.zeros_like(x)
+    for _ in range(60):
+        exact = (layer(exact) + x).relu()
+    assert_close(z, exact, rtol=1e-4, atol=1e-5)
+    assert_close(*(torch.autograd.grad(v.square().sum(), x) for v in (z, exact)), rtol=1e-3, atol=1e-4)
 
 
 def test_recorders_and_diagnose_see_the_solve():

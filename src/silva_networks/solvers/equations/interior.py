@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..result import CONVERGED, INFEASIBLE, MAX_ITER, STALLED, UNBOUNDED
-from .kkt import NormalEquations, Program, largest, proximal_solver, refine, times
+from .kkt import FAINT, NormalEquations, Program, largest, proximal_solver, refine, times
 from .progress import Progress, Steps
 
 _FIRST_POLISH = 1e-4  # The error at which the active set is first guessed.
@@ -140,7 +140,8 @@ class InteriorPoint:
         for left in reversed(range(_MOST_STEPS)):
             dual = barrier.dual(point)
             sides = barrier.active_sides(point)
-            errors = self._offer(rows, barrier.program, point.z, dual, sides)
+            errors = barrier.program.error(point.z, dual)
+            self._offer(rows, point.z, dual, sides, errors / FAINT)
             waited = torch.where(errors < 0.9 * record, 0, waited + 1)
             record = torch.where(waited == 0, errors, record)
             is_stuck = (waited > _PATIENCE) | ~point.z.isfinite().all(1) | (left == 0)
@@ -149,7 +150,7 @@ class InteriorPoint:
                 self._polish(rows, barrier.program, point.z, dual, sides)
                 polish_at = torch.minimum(polish_at, errors / 100)
                 best = progress.errors[rows]
-                is_solved = best <= torch.where(is_stuck, max(self._tol, 1e-8), self._tol)
+                is_solved = best <= torch.where(is_stuck, max(self._tol, 1e-9), self._tol)
                 progress.finish(rows[is_stuck], STALLED)
                 progress.finish(rows[is_solved])
                 staying = (~is_solved & ~is_stuck).nonzero()[:, 0]
@@ -164,10 +165,10 @@ class InteriorPoint:
             point = barrier.step(point)
 
     def _search_rescaled(self, rows: Tensor) -> Steps:
-        """Starts again, now that the best iterates have shown how large z and the multipliers are."""
+        """Starts again, supposing that the solution is as large as the largest bound."""
         P, q, A, lower, upper = self._program.take(rows)
-        parts = self.progress.z[rows].tensor_split([q.shape[1]], 1)
-        size, price = (largest(part)[:, None].clamp_min(1e-6) for part in parts)
+        size = largest(lower.nan_to_num(0, 0, 0), upper.nan_to_num(0, 0, 0))[:, None].clamp_min(1)
+        price = largest(size * P.diagonal(dim1=1, dim2=2), q)[:, None].clamp_min(1)
         program = Program(P * (size / price)[:, None], q / price, A, lower / size, upper / size)
         again = InteriorPoint(program, self._tol)
         self.progress.finish(rows, MAX_ITER)
@@ -186,31 +187,30 @@ class InteriorPoint:
             z, dual, _ = refine(program, sides != 0, solve, -program.q, program.bound(sides), z, dual)
             is_released = (sides * dual < 0) & (program.lower < program.upper)
             dual = dual.masked_fill(is_released, 0)
-            errors = self._offer(rows, program, z, dual, sides)
+            errors = program.entrywise_error(z, dual)
+            self._offer(rows, z, dual, sides, errors)
             values = times(program.A, z)
             violated = (values - values.clamp(program.lower, program.upper)).sign()
             guess = torch.where(sides == 0, violated, sides.masked_fill(is_released, 0))
-            staying = ((errors > 1e-13) & (guess != sides).any(1)).nonzero()[:, 0]
+            staying = ((errors > 1e-12) & (guess != sides).any(1)).nonzero()[:, 0]
             if not len(staying):
                 return
             program = program.take(staying)
             rows, z, dual, sides = (part[staying] for part in (rows, z, dual, guess))
 
-    def _offer(self, rows: Tensor, program: Program, z: Tensor, dual: Tensor, sides: Tensor) -> Tensor:
-        """Keeps the candidates that are their sample's best so far, and returns the errors of all."""
+    def _offer(self, rows: Tensor, z: Tensor, dual: Tensor, sides: Tensor, errors: Tensor) -> None:
+        """Keeps the candidates that are their sample's best so far."""
         self.progress.evaluations += 1
-        errors = program.error(z, dual)
         better = (errors < self.progress.errors[rows]).nonzero()[:, 0]
         self.progress.note(rows[better], torch.cat((z, dual), 1)[better], errors[better])
         self.sides[rows[better]] = sides[better]
-        return errors
 
 
 def _solve_auxiliary(program: Program) -> Tensor:
     """The solution of a program that always has one, or NaN if it was not found."""
     method = InteriorPoint(program, 1e-10)
     method.progress.run(method._search(), "")
-    return method.progress.z[:, : program.q.shape[1]].where(method.progress.errors[:, None] < 1e-8, torch.nan)
+    return method.progress.z[:, : program.q.shape[1]].where(method.progress.errors[:, None] < 1e-6, torch.nan)
 
 
 def _is_infeasible(program: Program) -> Tensor:

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from ..krylov import cycle_length, gmres_cycle
 from ..products import Product, pullback
+from .banded import banded_inverse
 from .kkt import times
 
 _SEED_ELEMENTS = 1 << 18  # Of one batched backward pass, whose memory grows with it.
 _PROBES = 6
+_BANDED_SIZE = 200  # With fewer unknowns, no Krylov solve is long.
 
 
 def probes(count: int, like: Tensor) -> Tensor:
@@ -245,15 +247,19 @@ class PiecewiseJacobian(Jacobian):
 
 
 class KrylovJacobian(Jacobian):
-    """J through its products alone, in memory that is linear in the number of unknowns."""
+    """J through its products alone, in memory that is linear in the number of unknowns.
+
+    `extent` is the largest that each unknown has been, which gives units to one that is vanishing.
+    """
 
     is_direct = False
 
-    def __init__(self, point: Linearization, budget: int | None = None) -> None:
+    def __init__(self, point: Linearization, extent: Tensor, budget: int | None = None) -> None:
         self._point = point
+        self._preconditioners: dict[bool, Product] = {}
         self._probes = probes(_PROBES, point.z)
         self._budget = budget or min(20_000, 100 + 4 * point.z.shape[1])
-        magnitudes = point.z.abs()
+        magnitudes = torch.maximum(point.z.abs(), extent / 100)
         typical = magnitudes.mean(1, True)
         self._columns = magnitudes.where(magnitudes > 0, typical.where(typical > 0, 1))
         for _ in range(2):
@@ -271,8 +277,17 @@ class KrylovJacobian(Jacobian):
     def solve(self, rhs: Tensor, tol: float) -> Tensor:
         before, after = (self._columns, self._rows) if self._is_transposed else (self._rows, self._columns)
         size = (rhs * before).abs().amax(1, True).clamp_min(torch.finfo(rhs.dtype).tiny)
-        solution = _krylov(lambda v: self.times(v * after) * before, rhs * before / size, tol, self._budget)
-        return solution * size * after
+
+        def product(v: Tensor) -> Tensor:
+            return self.times(v * after) * before
+
+        if self._is_transposed not in self._preconditioners:
+            probe = self._probes[0].expand_as(rhs)
+            banded = banded_inverse(product, probe) if rhs.shape[1] >= _BANDED_SIZE else None
+            self._preconditioners[self._is_transposed] = banded or (lambda v: v)
+        precondition = self._preconditioners[self._is_transposed]
+        solution = _krylov(lambda v: product(precondition(v)), rhs * before / size, tol, self._budget)
+        return precondition(solution) * size * after
 
     def _times(self, v: Tensor, transposed: bool) -> Tensor:
         return self._point.vjp(v) if transposed else self._point.jvp(v)

@@ -13,7 +13,8 @@ _FACTOR_ATTEMPTS = 6
 # The weight that holds an active constraint is the inverse of this. Refinement removes its effect.
 _REGULARIZATION = 1e-8
 _REFINEMENTS = 12
-_ROUNDING = 1e-14
+_ROUNDING = 1e-15
+FAINT = 1e-4
 
 # From a and b to about the z and y of Pz + Aᵀy = a, with Az = b on the active rows and y = 0 on the others.
 Solve = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -85,6 +86,20 @@ class Program(NamedTuple):
             / torch.maximum(strength, largest(dual / constraints))
         )
         return torch.stack((violation, gradient, gap)).amax(0).nan_to_num(torch.inf, torch.inf)
+
+    def entrywise_error(self, z: Tensor, dual: Tensor) -> Tensor:
+        """As `error`, for a scaled program, with each condition relative to its own terms. One whose terms
+        are `FAINT` beside the largest is measured against that share of it."""
+        values = times(self.A, z)
+        sizes = times(self.A.abs(), z.abs())
+        forces = times(self.P.abs(), z.abs()) + self.q.abs() + times(self.A.abs().mT, dual.abs())
+        allowed = torch.where(dual == 0, values.clamp(self.lower, self.upper), self.bound(dual))
+        gradient = times(self.P, z) + self.q + times(self.A.mT, dual)
+        errors = (
+            residual / (terms + FAINT * (largest(terms, whole)[:, None] + 1e-6))
+            for residual, terms, whole in ((values - allowed, sizes, z), (gradient, forces, forces))
+        )
+        return largest(*errors).nan_to_num(torch.inf, torch.inf)
 
 
 class Scaling(NamedTuple):

@@ -55,11 +55,11 @@ class Options:
         size = z.shape[1]
         return size <= self.dense_size and (size <= 64 or z.numel() * size <= _DENSE_ELEMENTS)
 
-    def jacobian(self, point: Linearization) -> Jacobian:
+    def jacobian(self, point: Linearization, extent: Tensor) -> Jacobian:
         return (
             DenseJacobian(point.matrix)
             if self.is_dense(point.z)
-            else KrylovJacobian(point, self.linear_budget)
+            else KrylovJacobian(point, extent, self.linear_budget)
         )
 
 
@@ -136,7 +136,7 @@ class Newton:
             self.jacobian: Jacobian = DenseJacobian(self.here.shared_matrix())
             self._give_up(self._is_open & ~self._resembles())
         else:
-            self.jacobian = self._options.jacobian(self.here)
+            self.jacobian = self._options.jacobian(self.here, self._extent)
         self._step = self._correction(self.here)
 
     def _resembles(self) -> Tensor:
@@ -254,8 +254,8 @@ class Newton:
             size = torch.maximum(size, jacobian.largest_unknown((step.abs() - self._allowed).clamp_min(0)))
             slack = self._allowed / 2 * (self._excess > 1)[:, None]
         else:  # Another solve would double the cost of a step, so the equations' values stand in.
-            size = jacobian.terms(size) + 1e-3 * self.here.value.abs()
             slack = jacobian.terms(self._rounding) / 8
+            size = jacobian.terms(size) + jacobian.largest_term((self.here.value.abs() - slack).clamp_min(0))
         size = size.clamp_min(torch.finfo(size.dtype).tiny)
 
         def distance(point: Linearization, correction: Tensor) -> Tensor:
@@ -284,7 +284,7 @@ class Newton:
         return not is_slow.any() or not (is_slow & ~self._is_within_noise(False)).any()
 
     def _is_within_noise(self, is_own: bool) -> Tensor:
-        """For rows whose step has failed: whether it is so small that the function's rounding explains that."""
+        """Whether a step is so small that the function's rounding would explain its failure."""
         eps = self._options.eps
         imbalance = ratio(self.here.value, self.jacobian.terms(self._rounding))
         is_harmless = ratio(self._step, eps**0.5 * self._scale + 16 * eps * self._extent.clamp_min(1)) <= 1

@@ -122,7 +122,7 @@ class Search:
         """The sum of the squared equations, each in units of its size at the start."""
         function = self._equations(rows)
         point = Linearization(function, self._start[rows])
-        terms = self._options.jacobian(point).terms(point.z.abs()).nan_to_num(0.0, 0.0)
+        terms = self._options.jacobian(point, point.z.abs()).terms(point.z.abs()).nan_to_num(0.0, 0.0)
         weights = reciprocal(point.value.abs() + terms)
 
         def value(z: Tensor) -> Tensor:
