@@ -100,7 +100,7 @@ def _minimize(problem: Problem, config: SolverConfig, prox: Prox | None, infers_
         return pytree.tree_map(lambda part: part * 0 + value.sum(), feasible)
 
     with EquationTask.open(replace(problem, map=observed), config) as task:
-        task.part_samples(len(shapes[0]) if infers_batch else task.problem.batch_dims)
+        task.set_batch_dims(len(shapes[0]) if infers_batch else task.problem.batch_dims)
         minimum = _Minimum(task, f, prox)
         with task.searching():
             record = minimum.search.progress.run(minimum.steps(), "newton")
@@ -200,7 +200,7 @@ class _Minimum:
         """The inverse of a curvature halfway between the extremes. The minimum does not depend on the step,
         but u must hold both z and step · ∇f without rounding either away."""
         gradient = Linearization(self._on(gradient_of(self._value), rows), z)
-        curvatures = sum(gradient.vjp(probe.expand_as(z)).abs() for probe in probes(4, z)) / 4
+        curvatures = torch.stack([gradient.vjp(probe.expand_as(z)) for probe in probes(4, z)]).abs().mean(0)
         # A nearly linear f is crossed in one step of about the size of z.
         size = z.abs().amax(1, True)
         slopes = gradient.value.abs().amax(1, True) / size.where(size > 0, 1)

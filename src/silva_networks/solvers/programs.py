@@ -90,10 +90,8 @@ def solve_qp(
     def shaped(result: SolverResult, rows: Tensor, batch: tuple[int, ...]) -> QPResult:
         z = rows[:, :variables].reshape(*batch, variables)
         dual = rows[:, variables : variables + constraints].reshape(*batch, constraints)
-        return QPResult(
-            **vars(result)
-            | {"z": z.to(q.device, dtype, copy=True), "dual": dual.to(q.device, dtype, copy=True)}
-        )
+        z, dual = (part.to(q.device, dtype, copy=True) for part in (z, dual))
+        return replace(QPResult(**vars(result), dual=dual), z=z)
 
     config = resolve_config(config)
     if config.anderson_batch_dims is not None:  # The programs of a batch are always independent.
@@ -118,7 +116,8 @@ def solve_qp(
 
 def _optimality(unknowns: Tensor, *operands: Tensor) -> Tensor:
     """The conditions that the solution and its multipliers meet, given the active side of each constraint."""
-    program, sides = Program(*operands[:-1]), operands[-1]
+    program = Program(*operands[:-1])
+    sides = operands[-1]
     z, dual = unknowns.split_with_sizes((program.q.shape[1], sides.shape[1]), 1)
     is_active = sides != 0
     gradient = times(program.P, z) + program.q + times(program.A.mT, dual * is_active)

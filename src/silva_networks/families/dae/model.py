@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch.modes import autocast_dtype, outside_inference, uncompiled
+from ..._torch.sharding import is_distributed
 from ...operators.linear import at_least_float32
 from ...operators.stepping import refuse_export
 from ...solvers.checks import check_choice, check_counts, check_number, check_shape
@@ -200,7 +201,9 @@ class SILVAImplicitDAEStep(nn.Module):
         times = None if time is None else _per_sample("time", time, y) + h * c
         start = torch.cat((y, algebraic.to(y)), 1).detach()[:, None].repeat(1, len(a), 1)
         equations = partial(self.stage_equations, [dynamics, constraint] if constraint else [dynamics])
-        result = self._solve(Problem(equations, start, (y, h[:, :, None] * a, times), batch_dims=1))
+        # vmap already refuses equations with side effects. Inspection also refuses those that communicate.
+        args = (y, h[:, :, None] * a, times)
+        result = self._solve(Problem(equations, start, args, batch_dims=1, trusted=not is_distributed()))
         ys, zs = result.z.tensor_split([y.shape[1]], 2)
         count = len(self.tableau.b)
         record = result.residuals, result.iterations, result.converged, result

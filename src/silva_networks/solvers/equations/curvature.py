@@ -39,7 +39,8 @@ def dense_curvature(
     here: Linearization, projection: Linearization | None, step: float, eps: float
 ) -> Curvature:
     """From the Hessian as a matrix. `here` is the gradient, or the normal map if there is a `projection`."""
-    hessian, gradient = here.matrix, here.value
+    hessian = here.matrix
+    gradient = here.value
     if projection is not None:
         free = projection.matrix
         fixed = torch.eye(free.shape[1], dtype=free.dtype, device=free.device) - free

@@ -133,7 +133,8 @@ class Descent:
         return _Point(u, z, point.value[:, :1], point.vjp(torch.ones_like(point.value)))
 
     def _curvature(self) -> Curvature:
-        prox, step = self._objective.prox, self._objective.step
+        prox = self._objective.prox
+        step = self._objective.step
         projection = prox and Linearization(lambda u: prox(u, step), self._point.u)
         build = dense_curvature if self._options.is_dense(self._point.u) else krylov_curvature
         return build(self.here, projection, step, self._options.eps)
@@ -209,7 +210,8 @@ class Descent:
     def _proximal_search(self, is_searching: Tensor, has_moved: Tensor) -> Tensor:
         """A proximal gradient step, which is what frees a constraint or a zero. Returns the rows in which it
         changed u so much that Newton's step must be looked at again."""
-        prox, full_step = self._objective.prox, self._objective.step
+        prox = self._objective.prox
+        full_step = self._objective.step
         if prox is None or not is_searching.any():
             return torch.zeros_like(is_searching)
         old = best = self._point

@@ -77,6 +77,9 @@ class Newton:
     A step is accepted if the next correction, by the same Jacobian, is the smaller one (Deuflhard's
     natural monotonicity). A Jacobian is kept for as long as that is quicker than making another.
     With `shares`, one Jacobian serves all rows, and those that it does not suit are left open.
+
+    A row is noisy once a step has failed that is small enough for rounding to explain. It has travelled if
+    it began far from the root.
     """
 
     def __init__(
@@ -96,9 +99,8 @@ class Newton:
         self._shares = shares
         self._extent = here.z.abs()
         self._is_open = here.value.isfinite().all(1)
-        self._is_stuck = torch.zeros_like(self._is_open)
-        self._is_noisy = self._is_stuck
-        self._hardship = torch.zeros_like(rows)
+        self._is_noisy = torch.zeros_like(self._is_open)
+        self._damped_steps = torch.zeros_like(rows)
         progress.finish(rows[~self._is_open], NON_FINITE)
 
     def steps(self, limit: int) -> Steps:
@@ -151,7 +153,8 @@ class Newton:
 
     def _measure(self) -> None:
         """Sets how much error each unknown may have, and each row's correction in those units."""
-        tol, eps = self._options.tol, self._options.eps
+        tol = self._options.tol
+        eps = self._options.eps
         magnitudes = self.here.z.abs()
         self._extent = torch.maximum(self._extent, magnitudes)
         self._scale = self.jacobian.scale(magnitudes)
@@ -190,7 +193,8 @@ class Newton:
         """A correction is also small where the function is steep, or the Jacobian is stale or singular.
         So each equation must be met to rounding, or be near enough to linear, well beyond the root that
         the correction points at, for that root to exist."""
-        z, value = self.here.z, self.here.value.abs()
+        z = self.here.z
+        value = self.here.value.abs()
         is_met = value <= (
             4 * self.jacobian.terms(self._rounding) if self._is_fresh and not self._shares else 0
         )
@@ -309,8 +313,10 @@ class Newton:
             correction, rate = progress_at(trial)
             is_accepted = is_failing & (rate <= 1)
             lengths.masked_fill_(is_accepted, trying)
-            self._hardship += is_accepted * (_PATIENCE // 3 if self._shares else 8 if trying < 1e-3 else 1)
+            self._damped_steps += is_accepted * (
+                _PATIENCE // 3 if self._shares else 8 if trying < 1e-3 else 1
+            )
             is_failing = is_failing & ~is_accepted
             found = None if is_failing.any() else (trial, correction)
-        self._give_up(self._is_open & (is_failing | (self._hardship > _PATIENCE)))
+        self._give_up(self._is_open & (is_failing | (self._damped_steps > _PATIENCE)))
         return found

@@ -33,11 +33,13 @@ class Projection:
         program = self._program
         rows = torch.arange(len(program.q), device=sides.device)
         normals = self._normals
-        lower, upper = program.lower * self._units, program.upper * self._units
+        lower = program.lower * self._units
+        upper = program.upper * self._units
         point = -self._whiten(program.q)
         values = times(normals, point)
         urgency = torch.where(lower == upper, torch.inf, 0)
-        x, y = point.clone(), torch.zeros_like(lower)
+        x = point.clone()
+        y = torch.zeros_like(lower)
         found = (x, y, sides)
         guess = torch.zeros_like(sides)
         pushed = values
@@ -72,7 +74,8 @@ class Projection:
 
     def _judge(self, progress: Progress, x: Tensor, y: Tensor, tol: float) -> None:
         program = self._program
-        z, dual = self._unwhiten(x), y * self._units
+        z = self._unwhiten(x)
+        dual = y * self._units
         sizes = program.P.diagonal(dim1=1, dim2=2).rsqrt()
         lengths = torch.linalg.vector_norm(program.A * sizes[:, None], dim=2)
         errors = program.error(z, dual, sizes, torch.where(lengths > 0, 1 / lengths, 1), floor=1e-300)

@@ -49,7 +49,9 @@ class Search:
 
     def root(self) -> Steps:
         """Newton's method, then descent on the squared equations, then Newton from other starts."""
-        progress, options, start = self.progress, self._options, self._start
+        progress = self.progress
+        options = self._options
+        start = self._start
         samples, size = start.shape
         if samples >= _SHARED_SAMPLES and size >= _SHARED_SIZE and options.is_dense(start[:1]):
             yield from self._newton(self._all, _RETRY_STEPS, shares=True)
@@ -94,7 +96,8 @@ class Search:
 
     def _retry(self, rows: Tensor) -> Steps:
         """The sturdier stages. A sample that none of them solves keeps its first result."""
-        progress, options = self.progress, self._options
+        progress = self.progress
+        options = self._options
         first = (rows, progress.z[rows], progress.errors[rows])
         spreads = _RESTART_SPREADS if options.is_dense(self._start) and not options.is_local else (0.01,)
         for stage, spread in enumerate(spreads if options.is_local else (0.0, *spreads)):
@@ -138,7 +141,8 @@ class Search:
         is_flat = is_zero & (last.jacobian.terms(torch.ones_like(last.here.z)) == 0)
         if not is_flat.any():
             return
-        outside, inside = self._start[last.rows], last.here.z
+        outside = self._start[last.rows]
+        inside = last.here.z
         edge = function(outside).abs() * is_flat
         for _ in range(40 if edge.any() else 0):
             middle = (outside + inside) / 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Protocol
@@ -113,7 +113,7 @@ class EquationTask(Task):
         infinite = self.layout.infinite
         return equations if infinite is None else lambda z: torch.where(infinite != 0, z, equations(z))
 
-    def part_samples(self, batch_dims: int) -> None:
+    def set_batch_dims(self, batch_dims: int) -> None:
         """Sets `batch_dims` after `inspect`, for a problem whose first value tells it."""
         self.problem = replace(self.problem, batch_dims=batch_dims)
         eps = self.layout.eps
@@ -138,7 +138,8 @@ class EquationTask(Task):
 
     def on_samples(self, function: Product | None, rows: Tensor, z: Tensor) -> Product:
         """`function`, or else the equations, on some `rows` of the ordinary iterates `z`."""
-        if function is self.equations is None and not self.transforms and self.layout.infinite is None:
+        is_the_map = function is None and self.equations is None and self.layout.infinite is None
+        if is_the_map and not self.transforms:
             can_shrink = not (self.freezer and self.freezer.has_effects)
             system = System(self.problem, self.layout, can_shrink=can_shrink)
         else:
@@ -166,7 +167,8 @@ class EquationTask(Task):
         into the packed state that the caller gets, and `from_state` turns that back."""
         record.evaluations += self.evaluations + self._calls
         self._mark_unrepeatable(record)
-        problem, equations = self.problem, self.function
+        problem = self.problem
+        equations = self.function
         with self.searching():
             shown = (self.transforms.lowered(to_state) if self.transforms else to_state)(rows)
         if not self.transforms:
@@ -174,7 +176,7 @@ class EquationTask(Task):
             self.problem = replace(
                 problem, map=self._newton_map(equations, solver, to_state, from_state), args=()
             )
-        with self.transforms.beneath() if self.transforms else ExitStack():
+        with self.transforms.beneath() if self.transforms else nullcontext():
             result = self.report(record, shown)
         self.problem = problem
         if self.differentiates and rows.numel():
@@ -259,7 +261,8 @@ class _EquationInverse(Inverse):
         return self._solver.is_singular
 
     def is_leftover(self, grad: Tensor) -> bool:
-        solved, self._solved = self._solved, None
+        solved = self._solved
+        self._solved = None
         if solved is None or is_batched(grad):
             return False
         limit = max(self._criteria.tolerance, usual_noise(self._eps))
