@@ -3,6 +3,7 @@ import math
 import pytest
 import scipy.optimize
 import torch
+from devices.tf32 import TF32
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
@@ -145,6 +146,20 @@ def test_modes_of_pytorch():
     with torch.autocast("cpu"):
         close(cube_root(x.bfloat16()), 2)
     assert torch.autograd.grad(cube_root(x), x, torch.tensor([torch.inf]))[0].isfinite().logical_not().all()
+
+
+@pytest.mark.cpu("the stand-in keeps its data there")
+@pytest.mark.parametrize("size", [6, 40])
+def test_products_that_round_to_tf32(size):
+    layer, x = nn.Linear(size, size), torch.randn(8, size, requires_grad=True)
+
+    def solve():
+        z = solve_root(lambda z: layer(z).tanh() + x - z, torch.zeros_like(x), batch_dims=1).z
+        return z, torch.autograd.grad(z.square().sum(), x)[0]
+
+    exact = solve()
+    with TF32():
+        assert_close(solve(), exact, rtol=0.01, atol=0.02)
 
 
 def test_structured_states_keywords_and_aux():

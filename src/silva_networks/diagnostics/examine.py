@@ -134,6 +134,8 @@ class Examination:
     def _judge(
         self, record: SolveRecord, criteria: StoppingCriteria, step: Product, x: Tensor, is_plain: bool
     ) -> SolveDiagnosis:
+        if self._task.remedies:  # The map is Newton's for a root, and its eigenvalues explain no failure.
+            return self._summary(record, plain_verdicts(record, criteria.tolerance), criteria)
         damping = self._task.config.alpha if is_plain else None
         verdicts = examined_verdicts(record, criteria, step, x, self.finding.eigenvalues, damping)
         return self._summary(record, verdicts, criteria)

@@ -85,6 +85,9 @@ def _refine(
             is_solved |= ratio(jacobian.times(move), jacobian.largest_term(terms)) <= tol
         is_slow = errors > previous / 3
         is_rounding = ratio(left, jacobian.largest_term(terms)) <= 16 * eps
+        if accelerates and is_slow.any():  # Products may round more coarsely than their dtype, as in TF32.
+            noise = (product(x * 0.7) / 0.7 + left - rhs).abs()
+            is_rounding |= (ratio(left, jacobian.largest_term(noise)) <= 8) & (errors <= 0.01)
         is_open &= ~(is_solved | (is_slow & (is_explained | (accelerates & is_rounding))))
         progress.note(rows, x + move, errors)
         progress.finish(rows[~is_open])
