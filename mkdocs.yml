@@ -49,6 +49,7 @@ nav:
   - Home: index.md
   - A first model: first-model.md
   - Wrapping your own module: own-module.md
+  - Training any module: training.md
   - Roots, minima and programs: roots.md
   - Your own data: own-data.md
   - Families:

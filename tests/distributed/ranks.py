@@ -192,6 +192,22 @@ def steps_differ(compare):
     return all(first != second for first, second in zip(*counts, strict=True))
 
 
+def preset_stays_in_step():
+    """The preset's steps depend on a rank's data, and yet the ranks must end with the same weights."""
+    torch.manual_seed(0)
+    own = Own()
+    own.layer.config = silva.SolverConfig.for_training()
+    model = ddp(own)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(10):
+        optimizer.zero_grad()
+        backward(model, own.batch(distributed.get_rank()))
+        optimizer.step()
+    weights = [None, None]
+    distributed.all_gather_object(weights, nn.utils.parameters_to_vector(own.parameters()).tolist())
+    return weights[0] == weights[1] and bool(own.layer.training_state.any())
+
+
 def wrappings(compare):
     whole, layer = compare(fsdp), compare(lambda model: fsdp(model, "layer"))
     return {"DDP": compare(ddp), "FSDP2": layer if whole == "exact" else whole}
@@ -204,6 +220,7 @@ def own_scenarios():
         for name in ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
     }
     yield "DEQLayer", {**wrappings(own), "steps differ": steps_differ(own)}
+    yield "preset", preset_stays_in_step()
     yield "options", {"no_sync": own(ddp, True), **{name: own(wrap) for name, wrap in options.items()}}
     yield "results", {**wrappings(results), **{name: results(wrap) for name, wrap in options.items()}}
     yield (

@@ -12,6 +12,7 @@ def test_two_processes():
     """One test, so that parallel test workers do not each start the processes."""
     found = outcomes()
     assert found["DEQLayer"]["steps differ"]
+    assert found["preset"]
     for key, pair in family_outcomes().items():
         assert pair == {"DDP": "exact", "FSDP2": "exact"}, key
     for scenario, expected in {"options": "exact", "results": "exact", "inside": "refused"}.items():

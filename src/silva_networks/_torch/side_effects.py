@@ -89,7 +89,7 @@ class Freezer:
         return bool(self._is_random or self._buffers)
 
     @property
-    def _interferes(self) -> bool:
+    def interferes(self) -> bool:
         """Whether the map has any effect for which its calls must be wrapped."""
         is_unusual = self._writes_input or self.needs_autograd or self.reuses_output
         return bool(self.has_effects or self._weights or is_unusual)
@@ -109,7 +109,7 @@ class Freezer:
 
     def wrap(self, function: Map) -> Map:
         """`function`, which calls the map's modules, with the effects seen so far held fixed."""
-        if not self._interferes:
+        if not self.interferes:
             return lambda state, *args: untracked(function(state, *args))
 
         def frozen(state: State, *args: Any) -> State:

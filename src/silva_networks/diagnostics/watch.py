@@ -162,6 +162,8 @@ class _Watcher(SolveRecorder):
         return None
 
     def _adjust(self, config: SolverConfig) -> SolverConfig:
+        if config.train_tol is not None:  # The preset is examined as it solves in `eval()`.
+            config = replace(config.bounded(), train_tol=None)
         return replace(config, on_failure="ignore")
 
     def _note_forward(self, task: Task, result: SolverResult) -> None:

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-from torch import nn
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from ..gradients.training import Training, TrainingState
 from ..solvers.config import SolverConfig, resolve_config
 from ..solvers.problem import Problem
 from ..solvers.result import SolverResult
 from ..solvers.solve import solve
 
+_STATE = "training_state"
+
 
 class EquilibriumModule(nn.Module):
-    """Holds a model's solver options, and solves the problems that the model states."""
+    """Holds a model's solver options, and solves the problems that the model states.
+
+    A model has the buffer `training_state` once it has met `SolverConfig.for_training()`. Checkpoints load
+    with or without it.
+    """
+
+    # Whether training can make the map diverge, so that `SolverConfig.for_training()` must penalise it.
+    _is_unconstrained = False
 
     def __init__(self, config: SolverConfig | None) -> None:
         super().__init__()
@@ -19,4 +32,32 @@ class EquilibriumModule(nn.Module):
 
     def solve(self, problem: Problem, config: SolverConfig | None = None) -> SolverResult:
         """Solves `problem` with the model's options, or with `config` for this call."""
-        return solve(problem, config or self.config)
+        config = config or self.config
+        if config.train_tol is None or not self.training:
+            return solve(problem, config)
+        return solve(problem, config, self._training)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "config" and getattr(value, "train_tol", None) is not None:
+            self._training_buffer()
+
+    def _training(self) -> Training:
+        buffer = self._training_buffer()
+
+        def save(state: TrainingState) -> None:
+            buffer.copy_(torch.tensor(state))
+
+        return Training(TrainingState(*buffer.tolist()), save, self._is_unconstrained)
+
+    def _training_buffer(self) -> Tensor:
+        if not hasattr(self, _STATE):
+            device = next((parameter.device for parameter in self.parameters()), None)
+            with torch.inference_mode(False):
+                self.register_buffer(_STATE, torch.zeros(len(TrainingState()), device=device))
+        return self.get_buffer(_STATE)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if prefix + _STATE in state_dict or hasattr(self, _STATE):
+            state_dict.setdefault(prefix + _STATE, torch.zeros_like(self._training_buffer()))
+        super()._load_from_state_dict(state_dict, prefix, *args)

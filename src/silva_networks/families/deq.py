@@ -35,6 +35,7 @@ class DEQLayer(EquilibriumModule):
         True
     """
 
+    _is_unconstrained = True
     # Defaults for a layer that was pickled before it had these.
     batch_dims: int | None = None
     has_aux = False

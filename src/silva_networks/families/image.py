@@ -60,6 +60,8 @@ class SILVAImageLayer(EquilibriumModule):
         torch.Size([2, 8, 6, 5])
     """
 
+    _is_unconstrained = True
+
     def __init__(
         self,
         in_channels: int,

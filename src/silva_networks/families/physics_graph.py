@@ -244,6 +244,8 @@ class SILVAPhysicsGuidedGraphDEQ(EquilibriumModule):
         torch.Size([10, 1])
     """
 
+    _is_unconstrained = True
+
     def __init__(
         self,
         in_dim: int,

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .._torch import pytree
 from .checks import check_counts
 from .config import SolverConfig
 from .problem import Map, Problem
@@ -52,7 +53,7 @@ def user_problem(
     if sample_index is not None:
         batch_dims = 0
     elif batch_dims is None:
-        batch_dims = config.anderson_batch_dims or 0
+        batch_dims = _default_batch_dims(z0, config)
     if not kwargs and not has_aux:
         return Problem(f, z0, tuple(args), batch_dims, sample_index=sample_index)
     return Problem(
@@ -63,3 +64,11 @@ def user_problem(
         sample_index=sample_index,
         aux=_Forwarding(f, 1) if has_aux else None,
     )
+
+
+def _default_batch_dims(z0: State, config: SolverConfig) -> int:
+    """`SolverConfig.for_training()` takes the first axis for the batch, if the state's parts share it."""
+    if config.anderson_batch_dims is not None or config.train_tol is None:
+        return config.anderson_batch_dims or 0
+    first_axes = [getattr(part, "shape", ())[:1] for part in pytree.tree_leaves(z0)]
+    return int(bool(first_axes) and all(axis and axis == first_axes[0] for axis in first_axes))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from .checks import check_choice, check_counts, check_number, suggests_keywords
 
@@ -12,8 +13,9 @@ _CHOICES = {
     "backward_mode": ("implicit", "unrolled", "phantom", "jfb", "neumann", "shine", "reversible"),
     "stop_mode": ("relative", "absolute"),
     "backward_stop_mode": ("relative", "absolute"),
-    "on_failure": (None, "raise", "warn", "ignore"),
+    "on_failure": (None, "raise", "warn", "tolerate", "ignore"),
 }
+_PRESET_BUDGET = 200
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class SolverConfig:
         backward_tol: Follows `tol` unless given.
         backward_stop_mode: As `stop_mode`, for the backward solve.
         on_failure: `raise`, `warn` or `ignore`. By default a spent budget warns and any other
-            failure raises `ConvergenceError`.
+            failure raises `ConvergenceError`. `tolerate` raises only for a non-finite state, and
+            otherwise warns with the number of samples that failed.
         anderson_batch_dims: As the argument `batch_dims`, for every solver. A family knows its own
             samples, and 0 then couples them.
         alpha: Damping: the fraction of each step that is taken.
@@ -51,6 +54,8 @@ class SolverConfig:
         reversible_beta: The fraction of each reversible step that is taken.
         n_states: In place of `indexing`, this many evenly spaced states of the `max_iter` steps. The
             last is the solution, and the others are kept.
+        train_tol: Set by `for_training`: the relative error that is good enough in training.
+        penalty: With `train_tol`, a factor on the penalty that keeps the map convergent.
 
     Raises:
         ValueError: A value is out of range, or two options contradict each other.
@@ -85,6 +90,38 @@ class SolverConfig:
     derivative_order: int = 2
     reversible_beta: float = 0.8
     n_states: int | None = None
+    train_tol: float | None = None
+    penalty: float = 1.0
+
+    @classmethod
+    def for_training(cls, **overrides: Any) -> SolverConfig:
+        """Options that train any module quickly, and keep it convergent, with the loss and loop unchanged.
+
+        In `train()` mode a solve takes only the few steps that a stochastic gradient needs, and the
+        gradient includes a penalty on the map's contraction rate. In `eval()` mode it solves to `tol`, and
+        the gradient is exact. A sample that does not converge never raises, unless it is not finite. The
+        state's first axis is the batch, unless `batch_dims` or `sample_index` says otherwise.
+
+        Args:
+            **overrides: Options of `SolverConfig`. Those that matter most are `tol` (1e-4, in `eval()`),
+                `train_tol` (0.3), `penalty` (1) and `max_iter` (32 in training and 200 in `eval()`).
+
+        Returns:
+            A config for any model, or for `solve_equilibrium`, which trains whenever autograd is on.
+
+        Raises:
+            TypeError: An option does not exist. The message names the nearest one.
+            ValueError: A value is out of range, or asks for another gradient or for kept states.
+
+        Example:
+            >>> cell = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+            >>> layer = DEQLayer(lambda z, x: cell(z + x), SolverConfig.for_training())
+            >>> x = torch.randn(4, 5, 16)
+            >>> layer(torch.zeros_like(x), x)[..., 0].mean().backward()
+            >>> cell.linear1.weight.grad.shape
+            torch.Size([32, 16])
+        """
+        return cls(**{"train_tol": 0.3, "tol": 1e-4, "on_failure": "tolerate", **overrides})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "indexing", tuple(self.indexing))
@@ -93,6 +130,13 @@ class SolverConfig:
         self._check_values()
         self._check_kept_states()
         self._check_gradient_mode()
+        self._check_training()
+
+    def bounded(self) -> SolverConfig:
+        """These options, with the budgets that `for_training` has outside its plain steps."""
+        budgets = ("max_iter", "backward_max_iter")
+        missing: dict[str, Any] = {name: _PRESET_BUDGET for name in budgets if getattr(self, name) is None}
+        return replace(self, **missing)
 
     @property
     def kept_steps(self) -> tuple[int, ...]:
@@ -161,6 +205,17 @@ class SolverConfig:
             raise ValueError(
                 "backward_mode='reversible' takes max_iter steps of its own. Give max_iter, such as 4, "
                 "and leave out solver and indexing."
+            )
+
+    def _check_training(self) -> None:
+        check_number("penalty", self.penalty, closed="low")
+        if self.train_tol is None:
+            return
+        check_number("train_tol", self.train_tol)
+        if self.backward_mode != "implicit" or self.kept_steps:
+            raise ValueError(
+                "SolverConfig.for_training() chooses its own steps and gradient, so leave out backward_mode, "
+                "indexing and n_states. To choose them yourself, use SolverConfig(...)."
             )
 
     @property

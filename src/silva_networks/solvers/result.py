@@ -197,6 +197,14 @@ def report_failure(
     advice = _REMEDIES | (remedies or {})
     preset = "" if remedies else _PRESET_ADVICE
     codes = np.unique(result._codes[result._codes != CONVERGED]).tolist()
+    if on_failure == "tolerate" and NON_FINITE not in codes:
+        message = (
+            f"{np.count_nonzero(result._codes)} of {len(result._codes)} samples did not converge in the "
+            f"{direction} solve, and keep their best iterates. Train for longer, or raise penalty, tol or "
+            "max_iter in SolverConfig.for_training()."
+        )
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return
     if on_failure is None and codes == [MAX_ITER]:
         # No figures in the text, so that Python shows it once and not at every training step.
         budget = "max_iter" if direction == "forward" else "backward_max_iter"

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch.modes import full_precision, uncompiled
-from ..gradients.modes import GRADIENT_MODES
+from .._torch.modes import full_precision, is_transformed, uncompiled
+from ..gradients.modes import GRADIENT_MODES, GradientMode
+from ..gradients.training import Training
 from .calls import user_problem
 from .checks import suggests_keywords
 from .config import SolverConfig, resolve_config
@@ -63,22 +64,28 @@ def solve_equilibrium(
         (2.0, 4.0)
     """
     config = resolve_config(config)
-    return solve(user_problem(f, z0, config, args, kwargs, batch_dims, sample_index, has_aux), config)
+    problem = user_problem(f, z0, config, args, kwargs, batch_dims, sample_index, has_aux)
+    return solve(problem, config, Training if torch.is_grad_enabled() else None)
 
 
 @uncompiled
-def solve(problem: Problem, config: SolverConfig) -> SolverResult:
-    """The engine behind every model."""
+def solve(
+    problem: Problem, config: SolverConfig, training: Callable[[], Training] | None = None
+) -> SolverResult:
+    """The engine behind every model. `training` is given in training, for `SolverConfig.for_training()`."""
     if torch.jit.is_tracing():
         raise NotImplementedError("A trace would fix an equilibrium's number of steps; use torch.export.")
     if not torch.compiler.is_exporting():
         for recorder in active_recorders():
             config = recorder._adjust(config)
+    mode: GradientMode = GRADIENT_MODES[config.backward_mode]
+    if config.train_tol is not None:
+        if training and not is_transformed():
+            mode = training()
+        else:
+            config = config.bounded()
     task = Task(problem, config)
     with full_precision(task.layout.device):
-        if torch.compiler.is_exporting():
-            result = solve_in_graph(task)
-        else:
-            result = GRADIENT_MODES[config.backward_mode].solve(task)
+        result = solve_in_graph(task) if torch.compiler.is_exporting() else mode.solve(task)
         result.aux = task.problem.aux(result.z, *task.problem.args) if task.problem.aux else None
     return result

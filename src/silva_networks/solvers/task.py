@@ -108,6 +108,10 @@ class Task:
         if freezer.is_heavy and self.problem.cost != "expensive":
             self.problem = replace(self.problem, cost="moderate")
 
+    def first_step(self) -> Tensor | None:
+        """The map's packed value at the start, if `inspect` computed it."""
+        return self._first_steps[0][1] if self._first_steps else None
+
     def iterate(self, solver: str, can_shrink: bool = True, records: bool | None = None) -> Outcome:
         """Runs the loop. See `System` for `records`. Under transforms the outcome is on ordinary rows."""
         keep_at = self.config.kept_steps

@@ -100,6 +100,8 @@ class SILVADeltaEquilibrium(EquilibriumModule):
         torch.Size([5, 2])
     """
 
+    _is_unconstrained = True
+
     def __init__(
         self,
         in_dim: int,

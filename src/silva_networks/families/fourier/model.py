@@ -175,6 +175,8 @@ class SILVAFNODEQ(EquilibriumModule):
         torch.Size([3, 2, 16, 12])
     """
 
+    _is_unconstrained = True
+
     def __init__(
         self,
         in_channels: int,

@@ -74,6 +74,8 @@ class SILVAMultiscaleDEQ(EquilibriumModule):
         (torch.Size([2, 4, 8, 8]), torch.Size([2, 8, 4, 4]))
     """
 
+    _is_unconstrained = True
+
     def __init__(
         self,
         in_channels: int,

@@ -68,6 +68,8 @@ class SILVASequenceDEQ(EquilibriumModule):
         torch.Size([2, 7, 50])
     """
 
+    _is_unconstrained = True
+
     def __init__(
         self,
         dim: int,

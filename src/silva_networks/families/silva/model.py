@@ -49,6 +49,8 @@ class SILVALayer(EquilibriumModule):
         torch.Size([5, 8])
     """
 
+    _is_unconstrained = True
+
     def __init__(
         self,
         in_dim: int,

@@ -105,6 +105,8 @@ class SILVAGenerativeEquilibriumTransformer(EquilibriumModule):
         torch.Size([2, 1, 4, 4])
     """
 
+    _is_unconstrained = True
+
     def __init__(
         self,
         in_channels: int = 3,
@@ -135,7 +137,7 @@ class SILVAGenerativeEquilibriumTransformer(EquilibriumModule):
         check_counts(0, injection_depth=injection_depth)
         if classes is not None:
             check_counts(classes=classes)
-        if state_scale is None and self.config.max_iter is None:
+        if state_scale is None and self.config.max_iter is None and self.config.train_tol is None:
             raise ValueError(
                 "With state_scale=None the blocks have no fixed point, so give them a budget: config="
                 "SolverConfig(solver='picard', max_iter=6, backward_mode='unrolled', on_failure='ignore')."
