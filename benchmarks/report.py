@@ -108,6 +108,41 @@ class Results:
         failed = [f"`{key}` ({row['failure']})" for key, row in self.rows.items() if "failure" in row]
         return text + f"\n\nThese rows failed, and are in no mean: {', '.join(failed)}." * bool(failed)
 
+    def time_to_accuracy(self):
+        rows = self.under("training")
+        lines = [
+            [
+                name + " (held out)" * row["held_out"],
+                f"{row['target']:.0%}",
+                f"**{ratio(row)}**",
+                *(both(row, field) for field in ("seconds", "updates", "work")),
+                row["setting"],
+            ]
+            for name, row in rows.items()
+            if "setting" in row
+        ]
+        text = table(["Task", "Target", "Ratio", "Seconds", "Updates", "Work", "TorchDEQ's setting"], lines)
+        found = ratios(rows.values())
+        return text + (
+            f"\n\nThe geometric mean is **{figure(geometric_mean(found), '×')}**." if found else ""
+        )
+
+    def final_scores(self):
+        percent = "{:.1%}".format
+        lines = [
+            [
+                name,
+                both(row, "score", percent),
+                percent(row["peer_own_score"]),
+                both(row, "converged", percent),
+                f"{percent(row['solved'])} ({percent(row['least_solved'])})",
+            ]
+            for name, row in self.under("training").items()
+            if "setting" in row
+        ]
+        header = ["Task", "Score at depth", "TorchDEQ at its own depth", "Converged in 60 plain steps"]
+        return table([*header, "Solved by `eval()` (worst seed)"], lines)
+
     def training(self):
         means = self.by_family("train")
         columns = [(size, weights) for weights in WEIGHTS for size in SIZES]

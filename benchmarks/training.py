@@ -1,24 +1,31 @@
-"""Processor time to a validation score at depth: our training preset against TorchDEQ's best setting."""
+"""Processor time to a validation score at depth: our training preset against TorchDEQ's best setting.
+
+Run as a script, with the names of some tasks or none, it searches for the settings in `BEST`.
+"""
 
 import math
+import sys
 import time
+import warnings
 from functools import partial
 from itertools import product
 from statistics import median
 from typing import NamedTuple
 
+import measure
 import torch
 from peers import Counter, load_peer
-from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
-from training_tasks import TASKS
+from training_tasks import DATA, TASKS
 
 import silva_networks as silva
 
 LEARNING_RATE = 3e-3
+SEEDS = (0, 1, 2)
 DEPTH = 60
+_PATIENCE = 3  # A run that has not met its target may go on to this many times its usual length.
 CONVERGED = 1e-3  # The relative residual under which a sample counts as converged at that depth.
 
 
@@ -34,6 +41,19 @@ class Setting(NamedTuple):
         return f"{self.steps} steps, {gradient}" + f", penalty {self.penalty:g}" * bool(self.penalty)
 
 
+BEST = {
+    "mnist": Setting(6, 3, 1),
+    "transformer": Setting(4, 1, 0),
+    "parity": Setting(8, 3, 0),
+}
+
+
+class Cost(NamedTuple):
+    seconds: float
+    updates: float
+    work: float
+
+
 class Ours:
     def __init__(self, cell):
         self.layer = silva.DEQLayer(cell, silva.SolverConfig.for_training())
@@ -41,6 +61,17 @@ class Ours:
     def __call__(self, start, args, sample_index):
         """The state, and a term for the loss."""
         return self.layer(start, *args, sample_index=sample_index), 0
+
+    @torch.no_grad()
+    def final_scores(self, run):
+        """The share of validation samples that `eval()` solves to its tolerance."""
+        start, args, sample_index = run.network.problem(
+            run.validation_set[torch.arange(len(run.validation_set))][0]
+        )
+        with warnings.catch_warnings(action="ignore", category=silva.ConvergenceWarning):
+            status = self.layer.eval()(start, *args, sample_index=sample_index, return_result=True).status
+        self.layer.train()
+        return {"solved": status.count("converged") / len(status)}
 
 
 class TorchDEQ:
@@ -65,6 +96,11 @@ class TorchDEQ:
         if not self.setting.penalty or self.calls % 4:
             return z, 0
         return z, self.setting.penalty * self._penalty(z, args)
+
+    def final_scores(self, run):
+        """The accuracy at the depth at which it trains."""
+        depth = self.setting.steps + max(self.setting.gradient, 1)
+        return {"own_score": score(run.network, run.validation_set, depth)[0]}
 
     def _penalty(self, z, args):
         parts, structure = pytree.tree_flatten(z)
@@ -109,23 +145,38 @@ def score(network, examples, depth=DEPTH, target=0.0):
 
 
 class Run:
-    """One network in training. The clock covers the forward pass, the backward pass and the optimiser."""
+    """One network in training. The clock covers the forward pass, the backward pass and the optimiser.
+
+    Attributes:
+        work: Evaluations of the cell and backward passes through it, in training.
+        reached: The seconds, updates and work at which the target was first met, which is checked after
+            every tenth more updates. They are infinite until then.
+    """
 
     def __init__(self, task, make_solver, seed):
         torch.manual_seed(seed)
         self.task = task
         self.network = task.network()
-        self.counter = Counter()
         self.solver = make_solver(self.network.cell)
         self.optimizer = torch.optim.Adam(self.network.parameters(), LEARNING_RATE, fused=True)
         self.training_set, self.validation_set = task.data()
         self.order = torch.Generator().manual_seed(seed)
+        self.counter = Counter()
+        self.network.cell.register_forward_hook(lambda _cell, _inputs, output: self.counter.note(output))
         self.seconds = 0.0
         self.updates = 0
+        self.work = 0
+        self.reached = Cost(math.inf, math.inf, math.inf)
+        self._next_check = task.updates // 8
+
+    @property
+    def is_racing(self):
+        return self.reached.seconds == math.inf and self.updates < _PATIENCE * self.task.updates
 
     def update(self):
         indices = torch.randint(len(self.training_set), (self.task.batch_size,), generator=self.order)
         inputs, labels = self.training_set[indices]
+        self.counter.work = 0
         start = time.process_time()
         z, penalty = self.solver(*self.network.problem(inputs))
         loss = F.cross_entropy(self.network.logits(z), labels) + penalty
@@ -134,40 +185,84 @@ class Run:
         self.optimizer.step()
         self.seconds += time.process_time() - start
         self.updates += 1
-        return loss.item()
+        self.work += self.counter.work
+        if self.is_racing and self.updates >= self._next_check:
+            self._next_check = 1.1 * self.updates
+            if score(self.network, self.validation_set, target=self.task.target)[0] >= self.task.target:
+                self.reached = Cost(self.seconds, self.updates, self.work)
 
-    def reach_target(self, limit=math.inf):
-        """The seconds to the target, checked after every tenth more updates; infinite if it is missed."""
-        check = self.task.updates // 8
-        while self.seconds < limit and self.updates < 3 * self.task.updates:
+    def race(self, limit):
+        """The seconds to the target, which are infinite if `limit` comes first."""
+        while self.is_racing and self.seconds < limit:
             self.update()
-            if self.updates >= check:
-                check = 1.1 * self.updates
-                if score(self.network, self.validation_set, target=self.task.target)[0] >= self.task.target:
-                    return self.seconds
-        return math.inf
+        return self.reached.seconds
+
+    def final_scores(self):
+        accuracy, converged = score(self.network, self.validation_set)
+        return {"score": accuracy, "converged": converged, **self.solver.final_scores(self)}
 
 
-def search(task, log=print):
-    """TorchDEQ's best setting. All race on one seed, and the five quickest then on all three."""
+def _compare_once(task, setting, seed):
+    """The two runs take turns of ten updates, so that both meet the same machine."""
+    runs = {"": Run(task, Ours, seed), "peer_": Run(task, partial(TorchDEQ, setting), seed)}
+    row = {}
+    while unfinished := [
+        pair for pair in runs.items() if pair[1].is_racing or pair[1].updates < task.updates
+    ]:
+        for prefix, run in unfinished:
+            for _ in range(10):
+                run.update()
+            if run.updates == task.updates:
+                row |= {prefix + name: value for name, value in run.final_scores().items()}
+    for prefix, run in runs.items():
+        row |= {prefix + name: value for name, value in run.reached._asdict().items()}
+    return row
+
+
+def compare(name):
+    task = TASKS[name]
+    torch.set_num_threads(1)
+    rows = [_compare_once(task, BEST[name], seed) for seed in SEEDS]
+    row = {field: float(median(each[field] for each in rows)) for field in rows[0]}
+    row["least_solved"] = min(each["solved"] for each in rows)
+    if row["seconds"] + row["peer_seconds"] < math.inf:
+        row["ratio"] = row["peer_seconds"] / row["seconds"]
+    return row | {"setting": str(BEST[name]), "target": task.target, "held_out": task.held_out}
+
+
+def jobs():
+    """Tasks whose data is absent are left out, so that their stored rows stay."""
+    absent = [name for name, task in TASKS.items() if task.folder and not (DATA / task.folder).exists()]
+    if absent:
+        folders = ", ".join(sorted({TASKS[name].folder for name in absent}))
+        print(f"Skipping training/{{{','.join(absent)}}}: set SILVA_DATA to a folder with {folders}.")
+    if measure.device.type == "cpu":
+        yield from ({f"training/{name}": partial(compare, name)} for name in BEST if name not in absent)
+
+
+def search(task):
+    """TorchDEQ's best setting. All race on the first seed, and the four quickest then on the others."""
     grid = [Setting(*values) for values in product((12, 8, 6, 4, 20, 40), (5, 3, 1, 0), (0, 1))]
     times = {}
-    fewest_updates = 0
+    updates = []
     for setting in grid:
         limit = 1.15 * min(times.values(), default=math.inf)
-        run = Run(task, partial(TorchDEQ, setting), 0)
+        run = Run(task, partial(TorchDEQ, setting), SEEDS[0])
         for _ in range(4):
             run.update()
-        # No setting halves the number of updates that the best of the others needs.
-        if run.seconds / run.updates * fewest_updates * 0.6 < limit:
-            times[setting] = run.reach_target(limit)
-            if times[setting] < math.inf:
-                fewest_updates = min(run.updates, fewest_updates or math.inf)
-        log(setting, times.get(setting), run.updates)
+        # A setting is dropped if it would lose even with far fewer updates than any other has needed.
+        if 0.6 * min(updates, default=0) * run.seconds / run.updates < limit and run.race(limit) < math.inf:
+            times[setting] = run.reached.seconds
+            updates.append(run.updates)
     medians = {}
     for setting in sorted(times, key=times.get)[:4]:
         limit = min(medians.values(), default=math.inf)
-        others = [Run(task, partial(TorchDEQ, setting), seed).reach_target(limit) for seed in (1, 2)]
+        others = [Run(task, partial(TorchDEQ, setting), seed).race(limit) for seed in SEEDS[1:]]
         medians[setting] = median([times[setting], *others])
-        log("final", setting, times[setting], others)
     return min(medians, key=medians.get)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for name in sys.argv[1:] or TASKS:
+        print(f"{name}: {search(TASKS[name])!r}", flush=True)
