@@ -61,6 +61,7 @@ def stopped(root, tmp_path):
 FILES = {"text": "notes.txt", "table": "table.csv", "nodes": "table.csv", "fields": "fields.pt"}
 KINDS = {
     "spectral norm": ("mnist", "silva_layer", {"hidden_dim": 4, "batch_size": 11}),
+    "the preset": ("mnist", "silva_layer", {"hidden_dim": 4, "batch_size": 4, "preset": "training"}),
     "batch norm, convolutions": ("mnist", "mdeq_vision", {"channels": [4, 4], "batch_size": 11}),
     "a start that drifts": ("digits", "homoode", {"state_dim": 4, "steps": 1, "batch_size": 700}),
     "dropout, patience": ("cora", "eignn", {"epochs": 30, "patience": 3, "learning_rate": 1.0}),

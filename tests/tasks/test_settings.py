@@ -2,10 +2,12 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from tiny_tasks import invoke, outcome, write_cora, write_darcy, write_mnist, write_molecules
 
+import silva_networks as silva
 from silva_networks.tasks.catalog import TASKS, TaskError
 from silva_networks.tasks.run.constructor import model_settings, rebuild_family
 from silva_networks.tasks.run.experiment import experiments
@@ -57,6 +59,26 @@ def test_a_file_flags_and_a_record_give_the_same_run(tmp_path):
     assert "has changed since" in invoke("train", "--repeat", first, "--out", tmp_path / "changed").output
 
 
+def test_the_preset_replaces_the_tasks_solver_and_stays_with_the_run(tmp_path):
+    x = torch.rand(20, 8)
+    torch.save({"x": x, "y": x.roll(1, 1)}, data := tmp_path / "fields.pt")
+    (config := tmp_path / "run.toml").write_text('preset = "training"\n[solver]\npenalty = 2\n')
+    command = ["train", "fields", "--data", data, "--state-channels", 4, "--epochs", 3]
+    assert invoke(*command, "--config", config, "--out", tmp_path / "file").exit_code == 0
+    invoke(*command, "--preset", "training", "--penalty", 2, "--out", tmp_path / "flags")
+    invoke("train", "--repeat", tmp_path / "file", "--out", tmp_path / "again")
+    assert outcome(tmp_path / "file") == outcome(tmp_path / "flags") == outcome(tmp_path / "again")
+
+    run = silva.load_run(tmp_path / "file")
+    assert run.record["settings"]["preset"] == "training"
+    assert run.model.config == silva.SolverConfig.for_training(penalty=2.0)
+    with np.load(tmp_path / "file" / "test_predictions.npz") as tested:
+        np.testing.assert_allclose(run.predict(x[tested["index"]]), tested["prediction"], atol=1e-5)
+    refused = invoke("train", "--resume", tmp_path / "file", "--preset", "none")
+    assert "preset" in refused.output
+    assert refused.exit_code == 1
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -88,6 +110,11 @@ def test_a_file_flags_and_a_record_give_the_same_run(tmp_path):
         ("digits --solver picard --backward-solver gmres --history 3", "no effect unless solver is"),
         ("digits --family homoode --max-iter 3", "cannot be set for digits with homoode"),
         ("van-der-pol --derivative-tol 0.1", "no effect unless the derivative is matrix_free"),
+        ("digits --preset fast", "preset must be 'training'"),
+        ("digits --penalty 2", "no effect unless preset is training"),
+        ("digits --preset training --backward-mode jfb", "chooses its own steps"),
+        ("digits --preset training --family homoode", "preset cannot be set for digits with homoode"),
+        ("point-clouds --preset training", "has no solver settings"),
         ("digits --jacobian-weight 1", "loss has no such term"),
         ("chains --batch-size 8", "all its data at once"),
         ("digits --accelerator tpu", "must be 'cpu', "),

@@ -41,6 +41,7 @@ class Request:
     family: str = _flag("The model family; see 'silva tasks'.", "")
     data: Path | None = _flag("The task's data; see 'silva tasks'.")
     seed: Annotated[int, Ge(0), Lt(2**32)] = _flag("Seeds the weights and the batches; by default 0.", 0)
+    preset: Literal["training"] | None = _flag("Use SolverConfig.for_training() as the solver.")
     accelerator: Literal["cpu", "cuda", "mps", "auto"] = _flag("By default cpu.", "cpu")
     devices: Count | None = _flag("Processes on each node, which share every batch; by default 1.")
     nodes: Count | None = _flag("Machines that each run this command; by default 1.")

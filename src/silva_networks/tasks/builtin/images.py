@@ -43,7 +43,7 @@ class _Contraction(nn.Module):
 
 def _learned_path(request: Request, pixels: int, width: int) -> dict[str, Any]:
     """HomoODE's arguments. It integrates a path and solves nothing, so solver settings are refused."""
-    unused = {"path", *request.solver}
+    unused = {"path", "preset", *request.solver}
     if not request.model.get("steps"):
         unused.discard("tol")  # It is then the adaptive integrator's tolerance.
     return {"path": "learned", "transition": _Velocity(pixels, width), "fixed": unused}

@@ -71,8 +71,12 @@ def solver_settings(family: str) -> dict[str, Any]:
 
 
 def solver_config(request: Request, default: SolverConfig | None = None) -> SolverConfig:
-    """The task's `default` config, with the request's solver settings on top."""
+    """The request's preset, or else the task's `default` config, with the solver settings on top."""
+    if not request.preset and (idle := request.solver.keys() & {"train_tol", "penalty"}):
+        raise TaskError(f"{min(idle)} has no effect unless preset is training.")
     try:
+        if request.preset:
+            return SolverConfig.for_training(**request.solver)
         return replace(default or SolverConfig(), **request.solver)
     except ValueError as error:
         raise TaskError(str(error)) from error
@@ -94,12 +98,13 @@ def build_family(
     Raises:
         TaskError: If a setting is fixed, or would have no effect beside the others.
     """
-    if refused := [name for name in (*request.model, *request.solver) if name in fixed]:
+    given = [*request.model, *request.solver, *(["preset"] if request.preset else [])]
+    if refused := [name for name in given if name in fixed]:
         raise TaskError(f"{refused[0]} cannot be set for {request.task} with {request.family}.")
     family = _find(request.family)
     model_class = family.load()
     arguments |= _decoded(family, request.model)
-    if request.solver:
+    if request.solver or request.preset:
         arguments["config"] = solver_config(request, arguments.get("config"))
         _check_solver(request.solver, arguments["config"])
     defaults = {

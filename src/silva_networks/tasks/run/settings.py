@@ -88,9 +88,13 @@ def request_of(*layers: Mapping[str, Any], check_files: bool = True) -> Request:
     chosen["family"] = family
     chosen["options"] = DataOptions(**{name: values[name] for name in options if name in values})
     request = Request(task.name, **chosen)
-    if request.solver:
-        from .constructor import solver_config  # It loads torch.
+    if request.solver or request.preset:
+        from .constructor import solver_config, solver_settings  # These load torch.
 
+        if not solver_settings(family):
+            raise TaskError(
+                f"preset cannot be set for {task.name} with {family}, which has no solver settings."
+            )
         solver_config(request)
     if check_files:
         _check_files(request, task)
