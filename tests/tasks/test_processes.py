@@ -113,6 +113,7 @@ def test_two_nodes_train_on_every_row_once(start, tmp_path):
     assert codes == [0, 0], output
     codes, output = ended(*as_srun(start, flags, "srun", nodes=2))
     assert codes == [0, 0], output
+    assert output.startswith("Training in")  # Nothing of Lightning's.
     assert outcome(tmp_path / "srun") == outcome(tmp_path / "two")
     invoke("train", *flags.split(), "--out", tmp_path / "one")
     weights = (folder.read_weights(tmp_path / name) for name in ("one", "two"))

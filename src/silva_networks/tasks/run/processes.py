@@ -75,7 +75,8 @@ class _FabricProcesses(Processes):
         strategy = "ddp_find_unused_parameters_true" if self.count > 1 else "auto"
         # Left to detect the cluster, Fabric takes any process inside an allocation for one of its tasks.
         cluster = TorchElasticEnvironment() if already_started else LightningEnvironment()
-        logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+        for name in ("lightning.fabric", "lightning.pytorch"):  # Fabric's banner goes to the second.
+            logging.getLogger(name).setLevel(logging.WARNING)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"lightning\.")  # Advice to us, not to the user.
             try:
