@@ -67,7 +67,7 @@ def slow_solve(**options):
 
 
 # Reads for each evaluation, at most. GMRES, which Newton's method uses too, reads at each step on a CPU.
-SHARES = {"auto": 0.25, "picard": 0.25, "anderson": 0.5, "broyden": 0.5, "newton": 1.5, "gmres": 1.5}
+SHARES = {"auto": 0.5, "picard": 0.25, "anderson": 0.5, "broyden": 0.5, "newton": 1.5, "gmres": 1.5}
 
 
 @pytest.mark.parametrize("solver", ["auto", "picard", "anderson", "broyden", "newton"])

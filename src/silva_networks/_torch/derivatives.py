@@ -6,6 +6,7 @@ A hand-written backward pass calls each kernel in place of the several operation
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +47,7 @@ def after_backward(output: Tensor, callback: Callable[[], object]) -> None:
     """
     if is_transformed() or not output.requires_grad:
         return
-    pending = [callback]
+    pending: list[Callable[[], Any]] = [callback]
 
     def queue(_grad: Tensor) -> None:
         if pending:

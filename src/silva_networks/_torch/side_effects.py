@@ -75,6 +75,7 @@ class Freezer:
         self._problem = problem
         self._layout = layout
         self._thread = threading.get_ident()
+        self._output: State = None
         self.needs_autograd = False
         self.reuses_output = False
         self._first_call()
