@@ -72,14 +72,15 @@ def is_undetermined(system: System, z: Tensor) -> Mask:
     """
 
     residual = system.evaluate(z) - z
-    size, way = system.norms(z, z - system.start)
+    size, way, left = system.norms(z, z - system.start, residual)
     shift = (z - system.start) * system.layout.expand_blocks(np.nan_to_num(0.1 * size / way)[:, None])
     flat = np.ones(len(z), dtype=bool)
     for displaced in (z - shift, z + shift):
         for _ in range(_SETTLING_STEPS):
             displaced = system.try_evaluate(displaced)
         distance, change = system.norms(displaced - z, system.try_evaluate(displaced) - displaced - residual)
-        flat &= (distance > 0.01 * size) & (change < distance * min(system.layout.eps / _UNDETERMINED, 1e-3))
+        slope = min(system.layout.eps / _UNDETERMINED, 1e-3)
+        flat &= (distance > 0.01 * size) & (change < slope * distance + 2 * left)
     return flat
 
 
