@@ -102,6 +102,18 @@ class TestWhichSolution:
         z = solve_equilibrium(lambda z: z + 0.002 * z * (1 - z), torch.tensor(seed)).z
         assert z.item() == pytest.approx(1, abs=1e-3)
 
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+    def test_an_epidemic_ends_where_its_steps_do(self, dtype):
+        contacts = torch.tensor([0.08, 0.03, 0.2], dtype=dtype)
+
+        def day(people):
+            infected = contacts * people[:, 0] * people[:, 1]
+            return people + torch.stack((-infected, infected - 0.04 * people[:, 1]), 1)
+
+        start = torch.tensor([[0.99, 0.01]] * 3, dtype=dtype)
+        z = solve_equilibrium(day, start, batch_dims=1).z
+        assert_close(z, iterated(day, start, 3000), atol=1e-4 if dtype == torch.float32 else 1e-8, rtol=0)
+
     def test_a_jump_stays_in_the_maps_domain(self, float64):
         likelihood = (
             torch.distributions.Normal(torch.linspace(-3, 3, 7), 1).log_prob(torch.randn(80, 1)).exp()

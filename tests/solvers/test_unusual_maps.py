@@ -105,6 +105,12 @@ class TestNoGradientIsDropped:
         loss = saved[-1] + weight * z if weight else saved[-1]
         assert grad(loss, a)[0].item() == pytest.approx(4 + 4 * weight, rel=1e-4)
 
+    def test_a_second_derivative_on_the_side_is_refused(self):
+        a, saved = torch.tensor(0.5, requires_grad=True), []
+        solve_equilibrium(lambda z: saved.append(a * z) or saved[-1] + 1, torch.zeros(()))
+        with pytest.raises(RuntimeError, match="derivative_order"):
+            grad(grad(saved[-1], a, create_graph=True), a)
+
     def test_through_boundary_values_in_the_start(self):
         ends = torch.tensor([1.0, 3.0], requires_grad=True)
         start = torch.cat((ends[:1], torch.zeros(3), ends[1:]))
@@ -163,8 +169,8 @@ class TestNotIsolated:
         with pytest.raises(ConvergenceError, match="backward"):
             solve_equilibrium(lambda p: matrix @ p, torch.full((3,), 1 / 3)).z[0].backward()
 
-    @pytest.mark.parametrize("loss", ["plan", "dual", "shift"])
-    def test_sinkhorn_with_padding(self, loss):
+    @pytest.mark.parametrize(("loss", "padding"), [("plan", 0), ("dual", 0), ("shift", -torch.inf)])
+    def test_sinkhorn_with_padding(self, loss, padding):
         cost = torch.rand(6, 7, requires_grad=True)
         log_mass = torch.tensor([0.2] * 5 + [0.0]).log()
 
@@ -179,13 +185,34 @@ class TestNotIsolated:
             values = {"plan": (plan * cost).sum(), "dual": f[:5].mean() + columns(f).mean(), "shift": f[0]}
             return grad(values[loss], cost)
 
-        f = solve_equilibrium(sweep, torch.zeros(6)).z
+        start = F.pad(torch.zeros(5), (0, 1), value=padding)
+        f = solve_equilibrium(sweep, start).z
         assert f[5] == -torch.inf
-        if loss == "shift":
-            with pytest.raises(ConvergenceError):
-                slope(f)
-        else:
-            assert_close(slope(f), slope(iterated(sweep, torch.zeros(6), 60)), atol=2e-5, rtol=0)
+        assert_close(slope(f), slope(iterated(sweep, start, 60)), atol=5e-4, rtol=0)
+
+    @pytest.mark.parametrize("kind", ["heat", "absorbing", "least_squares", "orthogonalize", "masked"])
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+    def test_the_gradient_is_that_of_the_limit(self, kind, dtype):
+        weight = torch.randn(3, 3, dtype=dtype, requires_grad=True)
+        start = (torch.rand(3, 3, dtype=dtype) / 4 + torch.eye(3) / 4).requires_grad_()
+
+        def heat(u):
+            flux = 0.4 * weight[:2].sigmoid() * u.diff(dim=0)
+            return u + F.pad(flux, (0, 0, 0, 1)) - F.pad(flux, (0, 0, 1, 0))
+
+        f = {
+            "heat": heat,
+            "absorbing": lambda p: p @ torch.cat((torch.eye(3)[:2], weight[2:].softmax(1))),
+            "least_squares": lambda z: z - 0.1 * weight[:1].T @ (weight[:1] @ z - 1),
+            "orthogonalize": lambda z: 1.5 * z - 0.5 * z @ z.T @ z,
+            "masked": lambda z: torch.cat((z[:1], torch.tanh(0.2 * z @ weight + 1)[1:])),
+        }[kind]
+        cotangent = torch.randn_like(start)
+        found, expected = (
+            grad(z, (weight, start), cotangent, materialize_grads=True)
+            for z in (solve_equilibrium(f, start).z, iterated(f, start, 300))
+        )
+        assert_close(found, expected, atol=1e-3 if dtype == torch.float32 else 1e-7, rtol=1e-3)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

@@ -52,8 +52,7 @@ class GradientRouter:
     """Delivers gradients that are found by calling a map again during backward.
 
     The evaluation that the forward pass recorded has an edge to each outside tensor that the map uses.
-    The backward pass sends zeros through that evaluation, and `deliver` swaps the real gradients in at
-    those edges.
+    When the backward pass goes through that evaluation, `deliver` adds the gradients in at those edges.
 
     Args:
         recorded: The input and the output of the forward pass's evaluation.
@@ -101,7 +100,7 @@ class GradientRouter:
     def _hand_over(self, place: int, edge: _Edge, grads: Any, _: Any) -> Any:
         if grads[place] is None or edge not in self._totals:
             return None
-        return (*grads[:place], self._totals.pop(edge), *grads[place + 1 :])
+        return (*grads[:place], grads[place] + self._totals.pop(edge), *grads[place + 1 :])
 
 
 def _boundary(evaluation: tuple[Tensor, Tensor], is_outside: Callable[[Any], bool]) -> list[_Link]:

@@ -2,8 +2,8 @@
 
 At a solution, z ← z + M(f(z) − z), with M = (I − J)⁻¹ held constant, leaves the value alone and makes
 one more order of derivatives exact each time it is repeated. Autograd reaches whatever f touched, so no
-list of parameters is needed. A user's map is evaluated here, in the forward pass, and never during
-backward, when its tensors or its context may have changed.
+list of parameters is needed. A user's map is evaluated here, in the forward pass, because by the time
+of backward its tensors or its context may have changed.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from ..solvers.products import Evaluation, Product
 from ..solvers.task import Task
 from .inverse import Inverse
 from .jacobian import Jacobian
+from .null_space import Path
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,12 @@ def attach_implicit(task: Task, z: Tensor, inverse: Inverse, known: Evaluation |
         elif not is_used:
             return z
         known = _repeat(function, known, inverse)
-    return _Correction.apply(*known, None, step)
+    holder = torch.empty(0)
+    if task.freezer and start is not None:
+        is_whole = task.layout.infinite is None or not start.isnan().any()
+        first = start.detach() if is_whole else start.detach().nan_to_num(0.0)
+        vars(holder)["path"] = Path(function, first, task.config.alpha, task.freezer.preserving, is_whole)
+    return _Correction.apply(*known, holder, step)
 
 
 def _following(z: Tensor, start: Any) -> Tensor:
@@ -110,13 +116,17 @@ def _attach_in_transforms(task: Task, transforms: Transforms, rows: Tensor, inve
     for _ in range(order):
         fz = function(z)
         z = _Correction.apply(z, fz, solution, _Step(inverse, jacobian))
-    return z + _OrderLimit.apply(fz, order - transforms.forward)
+    z = z + _OrderLimit.apply(fz, order - transforms.forward)
+    if not (task.problem.trusted or task.problem.aux):
+        function(z)  # What the map saves on the side then has the solution's derivatives.
+    return z
 
 
 class _Correction(Function):
     """a + M(b − a). It is linear, so its derivatives are corrections too, with M or its transpose.
 
-    `solution` serves only to show `vmap` along which of its axes M differs.
+    With a given Jacobian, `solution` serves only to show `vmap` along which of its axes M differs. Without
+    one it may be an empty tensor that carries a `Path`, so that the map is let go with the saved tensors.
     """
 
     @staticmethod
@@ -137,7 +147,9 @@ class _Correction(Function):
         a, b, solution, ctx.step = inputs
         if ctx.step.jacobian is None:
             ctx.set_materialize_grads(False)
-            ctx.save_for_backward(a, b, *(ctx.step.activations.take() if ctx.step.activations else ()))
+            ctx.save_for_backward(
+                a, b, solution, *(ctx.step.activations.take() if ctx.step.activations else ())
+            )
         else:
             ctx.save_for_backward(solution)
             ctx.save_for_forward(solution)
@@ -193,15 +205,21 @@ def _pull_back_own(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor
     recording = torch.is_grad_enabled()
     # What reaches an earlier repetition is usually only what the last one's solve left over.
     is_leftover = grad is not None and not step.order and inverse.is_leftover(grad)
+    # A tensor that the map saved on the side has one repetition fewer, and so one order less.
+    is_side_gradient = (
+        not (step.order or is_leftover or step.inverse.takes_residual)
+        and inverse.backward_passes <= 1
+        and inverse.is_exact
+    )
     inverse.has_higher_order |= recording
     if not step.order and (grad is None or (is_leftover and not inverse.has_higher_order)):
         return grad, None
-    point, output, *saved = ctx.saved_tensors
+    point, output, holder, *saved = ctx.saved_tensors
     if saved:
         step.activations.give_back(saved)
     if grad is None:
         return None, None
-    jacobian = Jacobian(point, output, step.function)
+    jacobian = Jacobian(point, output, step.function, path=getattr(holder, "path", None))
     if recording and step.function:
         return None, _pull_back_by_calling_again(step, Evaluation(point, output), grad)
     if recording or is_batched(grad):
@@ -209,11 +227,31 @@ def _pull_back_own(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor
         v = _multiply(grad, None, _Step(inverse, jacobian, transposed=True), is_zero)
     else:
         v = inverse.apply(jacobian, grad, transposed=True)
+    direct = None if point.is_leaf else _direct_part(step, grad, v)
     if step.order:
+        if (w := inverse.null_part) is not None:
+            inverse.null_part = _along_path(jacobian, grad, inverse)
+            direct = None if direct is None else direct + (inverse.null_part - w)
         inverse.note_solution(v)
-    if recording and step.order:
-        v = v + _OrderLimit.apply(output, step.order - 1)
-    return (None if point.is_leaf else _direct_part(step, grad, v)), v
+    if recording and (step.order or (is_side_gradient and inverse.order == 2)):
+        v = v + _OrderLimit.apply(output, max(step.order - 1, 0))
+    return direct, v
+
+
+def _along_path(jacobian: Jacobian, grad: Tensor, inverse: Inverse) -> Tensor:
+    """Takes the null part of the latest solve back to the start."""
+    w = inverse.null_part
+    assert w is not None
+    if is_batched(grad):
+        raise NotImplementedError("The gradient of a solution that is not isolated cannot be vectorized.")
+    if (w.norm(dim=1) <= 10 * inverse.criteria.tolerance * grad.norm(dim=1)).all():
+        return w
+    if jacobian.path is None:
+        raise NotImplementedError(
+            "The solution is not isolated, so its gradient needs the map again, which activation "
+            "checkpointing and offloading do not keep. Leave this layer out of them."
+        )
+    return jacobian.path.pull_back(Evaluation(jacobian.point, jacobian.output), w, inverse.criteria)
 
 
 def _pull_back_by_calling_again(step: _Step, recorded: Evaluation, grad: Tensor) -> Tensor:

@@ -10,20 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch.graph import leaves_of
 from .._torch.modes import full_precision, is_batched
 from ..solvers.loop import Outcome, iterate
 from ..solvers.methods import Broyden
 from ..solvers.problem import Problem
 from ..solvers.products import Product
 from ..solvers.recorder import active_recorders
-from ..solvers.result import CONVERGED, SINGULAR, STALLED, SolverResult, report_failure
+from ..solvers.result import SINGULAR, SolverResult, report_failure
 from ..solvers.rounding import usual_noise
 from ..solvers.state import Layout
 from ..solvers.stopping import StoppingCriteria
 from ..solvers.system import System
 from ..solvers.task import Task
 from .jacobian import Jacobian
-from .null_space import NullSpace
+from .null_space import NullSpace, reaches_no_parameter, slack_of
 
 _NEUMANN_BLOW_UP = 1e4
 _SHINE_TRUSTED_GROWTH = 1.8  # From Ramzi et al. (2022).
@@ -35,6 +36,7 @@ class Inverse(ABC):
     Attributes:
         order: The order to which derivatives are offered.
         has_higher_order: Whether autograd has recorded a backward pass through it.
+        null_part: What the latest solve left out of its right-hand side; see `null_space`.
         backward_passes: How many have reached it.
     """
 
@@ -48,9 +50,10 @@ class Inverse(ABC):
         self.order = config.derivative_order if self.is_exact else 1
         self.has_higher_order = False
         self.backward_passes = 0
+        self.null_part: Tensor | None = None
         self._config = config
         self._layout = task.layout
-        self._criteria = StoppingCriteria(tol, is_relative, config.backward_max_iter, task.layout.eps)
+        self.criteria = StoppingCriteria(tol, is_relative, config.backward_max_iter, task.layout.eps)
         self._hints: dict[str, Any] = {"cost": task.problem.cost, "trusted": task.problem.trusted}
         self._eps = max(task.layout.eps, torch.finfo(task.autocast).eps if task.autocast else 0)
 
@@ -98,7 +101,7 @@ class Inverse(ABC):
         as from any layer: loss scalers rely on that."""
         tiny = torch.finfo(rhs.dtype).tiny
         own = torch.maximum(rhs.amax(1, True), -rhs.amin(1, True)).clamp_min_(tiny).log2_().floor_().exp2_()
-        if not self._criteria.relative:
+        if not self.criteria.relative:
             return own / own
         if len(rhs) == 1 or (self._hints["trusted"] and self._layout.sample_index is None):
             return own
@@ -124,8 +127,7 @@ class ExactInverse(Inverse):
         self._adjoint = None if task.transforms else task.problem.adjoint
         self._recorders = active_recorders()
         self._records = result._backward
-        self._start = None if task.problem.trusted else outcome.system.start
-        self._null_part: Tensor | float = 0.0
+        self._is_opaque = not task.problem.trusted
         self._leftover: float | None = None
 
     def is_singular(self, jacobian: Jacobian) -> bool:
@@ -136,35 +138,29 @@ class ExactInverse(Inverse):
         super().note_solution(v)
         self._leftover = np.inf
         record = self._records[-1] if self._records else None
-        if (
-            record
-            and record.converged
-            and self._criteria.relative
-            and not (self._hints["trusted"] or is_batched(v))
-        ):
-            self._leftover = (
-                (4 * record.residual + usual_noise(self._eps))
-                * float(v.detach().abs().max())
-                * v.shape[1] ** 0.5
-            )
+        if record and record.converged and self.criteria.relative and self._is_opaque and not is_batched(v):
+            size = float(v.detach().abs().max()) * v.shape[1] ** 0.5
+            self._leftover = (4 * record.residual + usual_noise(self._eps)) * size
 
     def is_leftover(self, grad: Tensor) -> bool:
         limit = self._leftover
         self._leftover = None
         if limit is None or limit == np.inf or grad.numel() == 0:
             return limit is not None
-        return not (grad.detach() - self._null_part).abs().max() > limit
+        expected = 0 if self.null_part is None else self.null_part
+        return not (grad.detach() - expected).abs().max() > limit
 
     def _solve(self, jacobian: Jacobian, product: Product, rhs: Tensor, transposed: bool) -> Tensor:
         scale = self._scales(product, rhs)
         unit = (rhs / scale).nan_to_num_(0.0)
+        null_part = None
         if transposed and self._adjoint is not None:
             outcome = self._iterate(self._restated(product, unit, jacobian.output), self._layout)
+        elif transposed and self._is_opaque and self.criteria.budget is None:
+            outcome, null_part = self._solve_if_not_isolated(jacobian, product, unit)
         else:
             outcome = self._iterate(self._problem(product, unit), self._layout.with_rows(len(rhs)))
-        self._null_part = 0.0
-        if transposed and self._start is not None and not outcome.record.converged:
-            self._leave_out_null_part(self._null_space(jacobian, product), outcome, unit, scale)
+        self.null_part = None if null_part is None else null_part * scale
         self._records[:] = [outcome.record]
         for recorder in self._recorders:
             recorder._note_backward(outcome.record)
@@ -173,22 +169,30 @@ class ExactInverse(Inverse):
             report_failure(SolverResult(**vars(outcome.record), z=z), "backward", self._config.on_failure)
         return outcome.z * scale
 
-    def _leave_out_null_part(
-        self, null_space: NullSpace, outcome: Outcome, rhs: Tensor, scale: Tensor
-    ) -> None:
-        """Mends a failed solve, if the gradient exists although the solution is not isolated."""
-        codes = outcome.record._codes
-        if not np.isin(codes, (CONVERGED, STALLED, SINGULAR)).all():
-            return
-        assert self._start is not None
-        if parts := null_space.split(rhs, scale, self._start):
-            outcome.z, null_part, residual = parts
-            self._null_part = null_part * scale
-            outcome.record._residuals[codes != CONVERGED] = residual
-            codes[:] = CONVERGED
+    def _solve_if_not_isolated(
+        self, jacobian: Jacobian, product: Product, rhs: Tensor
+    ) -> tuple[Outcome, Tensor | None]:
+        """The solve, and the null part of `rhs` if it has one. That is looked for before any sturdier
+        method can take an eigenvalue that is 1 but for rounding, and return a huge v."""
+        problem = self._problem(product, rhs)
+        layout = self._layout.with_rows(len(rhs))
+        outcome = self._iterate(problem, layout, first_attempt_only=True)
+        if not outcome.record.converged:
+            if parts := self._null_space(jacobian, product).split(rhs):
+                return parts
+            outcome = self._iterate(problem, layout)
+        # The forward solve's own error moves such an eigenvalue by up to the tolerance.
+        huge = outcome.z.norm(dim=1, keepdim=True) * self.criteria.tolerance > 0.1 * rhs.norm(
+            dim=1, keepdim=True
+        )
+        if not jacobian.batchable and huge.any():
+            has_parameters = next(leaves_of(jacobian.output, jacobian.point), None) is not None
+            if has_parameters and reaches_no_parameter(jacobian, outcome.z * huge, slack_of(self.criteria)):
+                outcome.record._codes[:] = SINGULAR
+        return outcome, None
 
     def _null_space(self, jacobian: Jacobian, product: Product) -> NullSpace:
-        return NullSpace(jacobian, product, self._layout, self._config, self._criteria)
+        return NullSpace(jacobian, product, self._layout, self._config, self.criteria)
 
     def _restated(self, product: Product, rhs: Tensor, output: Tensor) -> Problem:
         """The family's own statement of the backward problem, on states."""
@@ -204,11 +208,13 @@ class ExactInverse(Inverse):
         )
         return self._adjoint(plain, unpack(output.detach()))
 
-    def _iterate(self, problem: Problem, layout: Layout) -> Outcome:
+    def _iterate(self, problem: Problem, layout: Layout, first_attempt_only: bool = False) -> Outcome:
         solver = self._config.backward_solver
         # GMRES is at its best on the exact product, which another iteration does not offer.
         iteration = problem.iteration() if problem.iteration and solver != "gmres" else None
-        return iterate(System(problem, layout, iteration), solver, self._config, self._criteria)
+        return iterate(
+            System(problem, layout, iteration), solver, self._config, self.criteria, (), first_attempt_only
+        )
 
 
 class NeumannInverse(Inverse):
@@ -246,5 +252,5 @@ class ShineInverse(Inverse):
             guess = torch.where(suspect & ~fits, rhs, guess)
         if steps := self._config.shine_refine_steps:
             system = System(replace(self._problem(product, rhs), start=guess), self._layout.packed())
-            guess = iterate(system, "broyden", self._config, replace(self._criteria, budget=steps)).z
+            guess = iterate(system, "broyden", self._config, replace(self.criteria, budget=steps)).z
         return guess * scale

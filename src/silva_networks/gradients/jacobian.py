@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ..solvers.products import Evaluation, Product, pullback
+
+if TYPE_CHECKING:
+    from .null_space import Path
 
 
 @dataclass
@@ -18,12 +22,14 @@ class Jacobian:
     Attributes:
         function: Evaluates again, if a product is wanted and `point` was not tracked.
         batchable: Whether the evaluation's backward pass can run under `vmap`.
+        path: How a user's map reached the solution.
     """
 
     point: Tensor
     output: Tensor
     function: Product | None = None
     batchable: bool = False
+    path: Path | None = None
 
     def product(self, transposed: bool) -> Product:
         """v ↦ Jᵀv or v ↦ Jv."""

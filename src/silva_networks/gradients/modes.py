@@ -143,6 +143,8 @@ class Unrolled(GradientMode):
         return task.iterate(solver, can_shrink=not torch.is_grad_enabled())
 
     def attach(self, task: Task, outcome: Outcome, result: SolverResult) -> Tensor:
+        if result.iterations == 0 and task.config.max_iter != 0:  # Without a step there would be no gradient.
+            return damped_steps(task.function, task.layout.pack(task.problem.start), 1, task.config.alpha)
         return self.attach_kept(task, result.iterations, outcome.z)
 
     def attach_kept(self, task: Task, step: int, state: Tensor) -> Tensor:

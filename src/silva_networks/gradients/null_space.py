@@ -1,30 +1,46 @@
 """The gradient of a solution that is not isolated, as where the map conserves a sum.
 
 I − J is then singular, and the adjoint v = g + Jᵀv has no solution: each step adds the same w, the limit
-of (Jᵀ)ᵏg. That w is the gradient of the start. The gradient of the iteration's limit with respect to
-everything else is the one that the rest of g gives, on two conditions:
+of (Jᵀ)ᵏg. The gradient of the iteration's limit has two parts:
 
-- w gives no parameter a gradient. Otherwise a change of that parameter destroys the solution.
-- The iteration conserved w·z. Otherwise the limit depends on the way taken, which was not recorded.
+- The rest of g gives an ordinary implicit gradient.
+- w is the gradient of the point at which the iteration arrived, so it goes back along the path to the
+  start. Where the map conserves w·z, as it does a sum, w arrives unchanged and there is nothing to do.
+
+It exists only if w gives no parameter a gradient at the solution. Otherwise a change of that parameter
+leaves no solution at all.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._torch.graph import leaves_of
+from .._torch.graph import GradientRouter, leaves_of
+from .._torch.modes import full_precision
 from ..solvers.config import SolverConfig
 from ..solvers.loop import Outcome, iterate
 from ..solvers.problem import Problem
-from ..solvers.products import Product
+from ..solvers.products import Evaluation, Product, pullback
+from ..solvers.result import ConvergenceError, SolverResult
 from ..solvers.rounding import usual_noise
 from ..solvers.state import Layout
 from ..solvers.stopping import StoppingCriteria
 from ..solvers.system import System
 from .jacobian import Jacobian
+
+_PATH_STEPS = 20_000
+_PATH_ELEMENTS = 1 << 28
+
+
+def slack_of(criteria: StoppingCriteria) -> float:
+    """How far from zero, relatively, a quantity may be that is zero at the exact solution."""
+    return max(criteria.tolerance**0.6, usual_noise(criteria.eps))
 
 
 class NullSpace:
@@ -43,76 +59,161 @@ class NullSpace:
         self._layout = layout
         self._config = config
         self._criteria = replace(criteria, budget=None)
-        self._slack = max(criteria.tolerance**0.6, usual_noise(layout.eps))  # For what should be zero.
 
     def exists(self) -> bool:
         """Whether any of a random vector survives the products."""
         criteria = StoppingCriteria(1e-5, False, None, self._layout.eps)
-        limit = self._solve(self._product, _noise(self._jacobian.point), criteria).z
+        limit = self._solve(self._product, _noise(self._jacobian.point), criteria, persists=True).z
         return bool((limit.norm(dim=1) > 3e-4).any())
 
-    def split(self, rhs: Tensor, scale: Tensor, start: Tensor) -> tuple[Tensor, Tensor, float] | None:
-        """v and w with v + w = rhs + Jᵀv, and v's relative residual, if they give the limit's gradient.
-
-        `rhs` is the incoming gradient over `scale`, and `start` is where the forward solve began.
-        """
-        limit = self._solve(self._product, rhs, self._criteria)
+    def split(self, rhs: Tensor) -> tuple[Outcome, Tensor] | None:
+        """The solve for v, and w, with v + w = rhs + Jᵀv, if w is not zero and the gradient exists."""
+        tolerance = self._criteria.tolerance
+        size = rhs.norm(dim=1, keepdim=True)
+        limit = self._solve(self._product, rhs, replace(self._criteria, relative=True))
         w = limit.z
-        if not limit.record.converged or not self._gives_gradient(w, rhs, scale, start):
-            return None
         length = w.norm(dim=1, keepdim=True)
-        direction = torch.where(length > 0, w / length, 0)
+        if not limit.record.converged or not (length > 1e-3 * tolerance * size).any():
+            return None
+        if (
+            self._jacobian.batchable
+        ):  # Beneath `torch.func`, neither the parameters nor the path can be reached.
+            if (length > 10 * tolerance * size).any():
+                return None
+        elif not reaches_no_parameter(self._jacobian, w, slack_of(self._criteria)):
+            return None
+        direction = torch.where(length > 1e-3 * tolerance * size, w / length, 0)
 
         def projected(v: Tensor) -> Tensor:
             return v - direction * (direction * v).sum(1, keepdim=True)
 
         rest = projected(rhs - w)
-        v = self._solve(lambda v: projected(self._product(v)), rest, self._criteria, offset=rest).z
+        outcome = self._solve(lambda v: projected(self._product(v)), rest, self._criteria, rest)
         # With several null vectors, rounding leaves a faint drift, so the residual alone must decide.
-        residual = float(
-            ((rest + projected(self._product(v)) - v).norm(dim=1) / rhs.norm(dim=1)).nan_to_num(0.0).max()
-        )
-        enough = max(self._criteria.tolerance, usual_noise(self._layout.eps))
-        amplification = float((v.norm(dim=1) / rhs.norm(dim=1)).nan_to_num(0.0).max())
-        return (v, w, residual) if residual <= enough * max(1, min(amplification, 100)) else None
-
-    def _gives_gradient(self, w: Tensor, rhs: Tensor, scale: Tensor, start: Tensor) -> bool:
-        length = w.norm(dim=1)
-        is_faint = length <= 10 * self._criteria.tolerance * rhs.norm(dim=1)
-        if self._jacobian.batchable:  # Beneath `torch.func`, the parameters cannot be reached.
-            return bool(is_faint.all())
-        # A gradient that is zero but for rounding, as that of a dual objective is, has a w of any share.
-        is_rounding = (w * scale).abs().amax(1) <= usual_noise(self._layout.eps)
-        moved = self._jacobian.point.detach() - start
-        drift = (w * moved).sum(1).abs()
-        allowed = self._slack * moved.norm(dim=1) + usual_noise(self._layout.eps) * start.norm(dim=1)
-        is_conserved = drift <= allowed * length
-        return bool((is_conserved | is_faint | is_rounding).all()) and reaches_no_parameter(
-            self._jacobian, w, self._slack
-        )
+        v = outcome.z
+        residual = (rest + projected(self._product(v)) - v).norm(dim=1, keepdim=True)
+        scale = v.norm(dim=1, keepdim=True).clamp(size, 100 * size)
+        if (residual > max(tolerance, usual_noise(self._layout.eps)) * scale).any():
+            return None
+        outcome.record._codes[:] = 0
+        outcome.record._residuals[:] = float((residual / scale).nan_to_num(0.0).max())
+        return outcome, w
 
     def _solve(
-        self, product: Product, start: Tensor, criteria: StoppingCriteria, offset: Tensor | float = 0.0
+        self,
+        product: Product,
+        start: Tensor,
+        criteria: StoppingCriteria,
+        offset: Tensor | float = 0.0,
+        persists: bool = False,
     ) -> Outcome:
         problem = Problem(lambda v: product(v) + offset, start, linear=product, trusted=True)
-        return iterate(System(problem, self._layout.with_rows(len(start))), "auto", self._config, criteria)
+        # Entries that go to zero need not be followed down, so a row is one block.
+        layout = Layout(start, 1, self._layout.with_rows(len(start)).sample_index)
+        layout.set_eps(self._layout.eps)
+        return iterate(
+            System(problem, layout), "auto", self._config, criteria, first_attempt_only=not persists
+        )
+
+
+@dataclass
+class Path:
+    """The plain iteration that led to a solution, which the backward pass can take again.
+
+    Attributes:
+        function: The map, on packed states.
+        preserving: Calls of the map inside it leave the random state and the buffers as they were.
+        is_whole: False if the first steps turned entries infinite, which `function` cannot repeat.
+    """
+
+    function: Product
+    start: Tensor
+    damping: float
+    preserving: Callable[[], AbstractContextManager[object]]
+    is_whole: bool
+
+    def pull_back(self, recorded: Evaluation, w: Tensor, criteria: StoppingCriteria) -> Tensor:
+        """The start's gradient, given `w` at the solution. Any gradient that the steps give the map's
+        tensors is delivered by the `recorded` evaluation at the solution."""
+        if not self.is_whole and w.abs().max() <= usual_noise(criteria.eps):  # As from a dual objective.
+            return w
+        slack = slack_of(criteria)
+        is_recording = torch.is_grad_enabled()
+        with self.preserving(), full_precision(w.device), torch.no_grad():
+            router = GradientRouter(recorded, self.record(recorded.point))
+            if not router.is_same_map:
+                raise _refusal("the map has changed since the forward pass", w)
+            first = self.record(self.start)
+            if self._conserves(first, w, slack) and self._conserves(self.record(first.output), w, slack):
+                return w
+            if is_recording:
+                raise _refusal("that gives first derivatives only", w)
+            for z in reversed(self._states(recorded.point.detach(), criteria, w)):
+                through = router.pull_back(self.record(z), self.damping * w)
+                w = (1 - self.damping) * w + (0 if through is None else through)
+        router.deliver()
+        return w
+
+    def record(self, z: Tensor) -> Evaluation:
+        return Evaluation.of(lambda z: self.function(z).clone(), z, tracked=True)
+
+    def _conserves(self, evaluation: Evaluation, w: Tensor, slack: float) -> bool:
+        change = pullback(evaluation.output, evaluation.point)(w) - w
+        is_kept = bool((change.norm(dim=1) <= slack * w.norm(dim=1)).all())
+        return is_kept and reaches_no_parameter(Jacobian(*evaluation), w, slack)
+
+    def _states(self, solution: Tensor, criteria: StoppingCriteria, w: Tensor) -> list[Tensor]:
+        """The input of each plain step: as many as reach the solution, and as many again to settle."""
+        near = max(200 * criteria.tolerance, usual_noise(criteria.eps)) * solution.norm(dim=1)
+        most = min(_PATH_STEPS, _PATH_ELEMENTS // solution.numel()) // 2
+        states = [self.start]
+
+        def take(steps: int) -> None:
+            for _ in range(steps):
+                states.append(torch.lerp(states[-1], self.function(states[-1]), self.damping))
+
+        while not ((states[-1] - solution).norm(dim=1) <= near).all():
+            take(4)
+            is_at_rest = (states[-1] - states[-5]).norm() <= usual_noise(criteria.eps) * solution.norm()
+            if is_at_rest or len(states) > most:
+                raise _refusal(f"{len(states) - 1} plain steps did not reach this solution", w)
+        take(len(states))
+        return states
 
 
 def reaches_no_parameter(jacobian: Jacobian, w: Tensor, slack: float) -> bool:
-    """Compares each leaf's gradient from the cotangent `w` with that from a random vector of its size."""
-    point = jacobian.point
-    output = jacobian.output
-    leaves = list(leaves_of(output, point))
+    """Compares each leaf's gradient from the cotangent `w` with that from a random vector of its size.
+
+    Where the leaves have stopped mattering at the solution, as the rates out of an emptied state do, the
+    comparison is with the start.
+    """
+    leaves = list(leaves_of(jacobian.output, jacobian.point))
+    reference = _noise(w) * w.norm(dim=1, keepdim=True).max() / w.shape[1] ** 0.5
+
+    def norms(point: Tensor, output: Tensor, v: Tensor) -> Tensor:
+        with point.register_hook(lambda grad: None if grad is None else torch.zeros_like(grad)):
+            grads = torch.autograd.grad(output, leaves, v, retain_graph=True, materialize_grads=True)
+        return torch.stack([grad.norm().to(w) for grad in grads])
+
     if not leaves:
         return True
-    reference = _noise(w) * w.norm(dim=1, keepdim=True) / w.shape[1] ** 0.5
-    with point.register_hook(lambda grad: None if grad is None else torch.zeros_like(grad)):
-        found, typical = (
-            torch.autograd.grad(output, leaves, v, retain_graph=True, materialize_grads=True)
-            for v in (w, reference)
-        )
-    return all(a.norm() <= slack * b.norm() for a, b in zip(found, typical, strict=True))
+    found, typical = (norms(jacobian.point, jacobian.output, v) for v in (w, reference))
+    if (path := jacobian.path) and not (found <= slack * typical).all():
+        with path.preserving():
+            typical = typical.maximum(norms(*path.record(path.start), reference))
+    return bool((found <= slack * typical).all())
+
+
+def _refusal(reason: str, w: Tensor) -> ConvergenceError:
+    message = (
+        "The backward solve found that the solution is not isolated, and that the loss depends on the way "
+        f"to it. The gradient then needs the steps again, but {reason}. Use backward_mode='unrolled'."
+    )
+    return ConvergenceError(message, SolverResult.of_failure("picard", w))
 
 
 def _noise(like: Tensor) -> Tensor:
-    return torch.randn(like.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(like)
+    """From NumPy, so that it cannot coincide with the user's draws, and runs under any `vmap`."""
+    return torch.as_tensor(
+        np.random.default_rng(0x51C7A).normal(size=like.shape), dtype=like.dtype, device=like.device
+    )

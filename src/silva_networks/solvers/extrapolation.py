@@ -37,6 +37,9 @@ class Extrapolation(Picard):
 
     A stride is one or more steps, and it doubles while jumps gain little. That spreads their cost over
     more steps, lets fast modes die, and lifts the differences of a very slow map above its rounding.
+
+    Attributes:
+        longest_jump: Set this to take no jump over that share of the way from the start.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class Extrapolation(Picard):
         self._period = period
         self._stride = stride
         self._worthwhile = worthwhile
+        self.longest_jump: float | None = None
         self._taken = 0
         self._poor_jumps = 0
         self._start: Tensor | None = None
@@ -82,7 +86,7 @@ class Extrapolation(Picard):
                 previous = x
                 x = self.repeat(system, x, self._stride)
                 self._mixer.remember(x - previous, x)
-            x = self._jump(system, self._mixer, monitor.open, x, focus)
+            x = self._jump(system, self._mixer, monitor, x, focus)
         if self._poor_jumps >= 2 and cycle <= max(8, self._taken // 8):
             self._stride *= 2
             self._mixer = None
@@ -91,14 +95,19 @@ class Extrapolation(Picard):
     def keep(self, rows: Indices) -> None:
         super().keep(rows)
         self._radius = self._radius[rows] if np.ndim(self._radius) else self._radius
+        self.jumped = self.jumped[rows] if np.ndim(self.jumped) else self.jumped
         if self._mixer is not None and self._repelling is not None:
             self._repelling.keep(rows)
 
-    def _jump(self, system: System, mixer: Mixer, is_open: Mask, x: Tensor, focus: Tensor | None) -> Tensor:
+    def _jump(
+        self, system: System, mixer: Mixer, monitor: Monitor, x: Tensor, focus: Tensor | None
+    ) -> Tensor:
         on_device, gram = mixer.fit(system, focus)
         weights, latest, overlaps, oldest = _read_fit(on_device, gram)
         fall = np.sqrt(np.maximum(1 - (weights * overlaps).sum(1) / latest, 0))
-        wanted = is_open & (fall < _WORTHWHILE) & (latest <= 1.001 * oldest)
+        # Large weights can fit any residual with the rounding in the changes.
+        rounding = 0.5 * system.layout.eps * monitor.focused_size * np.linalg.norm(weights, axis=1)
+        wanted = monitor.open & (fall < _WORTHWHILE) & (latest <= 1.001 * oldest) & (rounding**2 < latest)
         share = 1.0 * wanted
         if not system.is_linear:  # Otherwise there is only one fixed point to find.
             self._repelling = self._repelling or _RepellingModes(len(x))
@@ -109,7 +118,7 @@ class Extrapolation(Picard):
             self.has_jumped = True
         if self._repelling is not None:
             self._repelling.jump(share)
-        is_good = 2 * np.count_nonzero((share > 0) & (fall < _GOOD)) >= np.count_nonzero(is_open)
+        is_good = 2 * np.count_nonzero((share > 0) & (fall < _GOOD)) >= np.count_nonzero(monitor.open)
         self._poor_jumps = 0 if is_good else self._poor_jumps + 1
         return x
 
@@ -118,6 +127,8 @@ class Extrapolation(Picard):
         assert self._start is not None
         is_opaque = not system.problem.trusted
         travelled, length = system.norms(x - self._start, jump)
+        if self.longest_jump is not None:
+            share = share * (length <= self.longest_jump * travelled)
         reach = np.minimum(self._radius, _LONGEST_JUMP * travelled)
         long = (share > 0) & ~(length <= _SHORT_JUMP * travelled)
         share = np.where(long, np.fmin(reach / length, 1), share)
@@ -134,7 +145,9 @@ class Extrapolation(Picard):
             return end, share
         if refused.any():
             end = torch.where(torch.as_tensor(refused[:, None], device=x.device), x, end)
-        return end, np.where(refused, 0, share)
+        share = np.where(refused, 0, share)
+        self.jumped = self.jumped + np.nan_to_num(share * length) ** 2
+        return end, share
 
     def _is_affine(self, system: System, end: Tensor, rows: Mask) -> Mask:
         """Whether the map is finite at `end`, and for `rows`, affine on the way there from the last step."""

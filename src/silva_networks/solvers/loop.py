@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .config import SolverConfig
+from .isolation import may_be_displaced
 from .methods import Method, Picard
 from .progress import Progress
 from .result import CONVERGED, DIVERGED, MAX_ITER, NON_FINITE, SINGULAR, STALLED, UNREPEATABLE, SolveRecord
@@ -17,7 +19,7 @@ from .rounding import Steps, floor_of, is_undetermined, may_be_undetermined, usu
 from .samples import samples_of
 from .state import Indices, Layout, Mask
 from .stopping import Monitor, StoppingCriteria
-from .strategy import Attempt, attempts, head_start, steps_to_check
+from .strategy import Attempt, attempts, cautious_attempt, head_start, steps_to_check
 from .system import System
 
 
@@ -39,10 +41,18 @@ def iterate(
     config: SolverConfig,
     criteria: StoppingCriteria,
     keep_at: tuple[int, ...] = (),
+    first_attempt_only: bool = False,
 ) -> Outcome:
-    """Solves `system`, and keeps its states at the steps `keep_at` that come before the last."""
+    """Solves `system`, and keeps its states at the steps `keep_at` that come before the last.
+
+    With `first_attempt_only`, rows that the first method fails on are not searched further.
+    """
     solve = _Solve(system, criteria, keep_at, returns_last=solver == Picard.name)
-    solve.run(solver, config)
+    plan = attempts(solver, config, system, criteria.budget)
+    solve.run_first(next(plan))
+    if not first_attempt_only:
+        solve.run_rest(plan, config)
+    solve.settle_statuses(solver)
     if solve.holds_for_the_whole_batch():
         return solve.outcome()
     if system.layout.rows == 1:
@@ -52,7 +62,7 @@ def iterate(
     layout = system.layout
     start = layout.unpack(solve.z)
     coupled = solve.system.restarted(layout.coupled(start), start=start)
-    outcome = iterate(coupled, solver, config, criteria)
+    outcome = iterate(coupled, solver, config, criteria, (), first_attempt_only)
     outcome.z = layout.pack(coupled.layout.unpack(outcome.z))
     outcome.states = solve.kept
     outcome.system = solve.system.restarted()
@@ -90,18 +100,22 @@ class _Solve:
         self.lowest = np.full(count, np.inf)
         self.amplification = np.ones(count)
         self.longest_move = np.zeros(count)
+        self.jumped = np.zeros(count)
         self.history: list[float] = []
         self.checked_at: list[int] = []
 
-    def run(self, solver: str, config: SolverConfig) -> None:
-        plan = attempts(solver, config, self.system, self.criteria.budget)
-        attempt = next(plan)
+    def run_first(self, attempt: Attempt) -> None:
         self.z = self.system.start
         self.method = attempt.method
         if self.z.numel() == 0:
             self.codes[:] = self.residuals[:] = CONVERGED
-            return
-        _Run(self, attempt, self.system.start, np.arange(len(self.z))).finish()
+            self.is_final[:] = True
+        else:
+            _Run(self, attempt, self.system.start, np.arange(len(self.z))).finish()
+
+    def run_rest(self, plan: Iterator[Attempt], config: SolverConfig) -> None:
+        if self.jumped.any() and self.criteria.budget is None and self.system.iteration is None:
+            self._retrace_displaced_rows(config)
         lowest_before = np.inf
         for attempt in plan:
             if self.is_final.all() or self.step == self.criteria.budget or self._cannot_restart():
@@ -111,9 +125,31 @@ class _Solve:
                     break
                 lowest_before = self.lowest.copy()
             self._retry(attempt)
-        self._settle_statuses(solver)
 
-    def _settle_statuses(self, solver: str) -> None:
+    def _retrace_displaced_rows(self, config: SolverConfig) -> None:
+        """Rows whose solution is not isolated, and may have been moved by jumps, take plain steps again."""
+        self.system = system = self.system.restarted()
+
+        def solve_from(start: Tensor, tolerance: float) -> Tensor:
+            trial = system.restarted(start=system.layout.unpack(start))
+            trial.records = None
+            criteria = StoppingCriteria(tolerance, True, None, self.criteria.eps)
+            outcome = iterate(trial, "auto", config, criteria, first_attempt_only=True)
+            system.evaluations = outcome.system.evaluations
+            system.last_point = None
+            return outcome.z
+
+        jumped = self.jumped * (self.codes == CONVERGED)
+        tolerance = self.criteria.tolerance
+        if (displaced := may_be_displaced(system, self.z, jumped, tolerance, solve_from)).any():
+            was_final = self.is_final & ~displaced
+            self.is_final = ~displaced
+            self.codes[displaced] = MAX_ITER
+            self.lowest[displaced] = np.inf
+            self._retry(cautious_attempt(config, system, tolerance))
+            self.is_final = was_final | (displaced & self.is_final)
+
+    def settle_statuses(self, solver: str) -> None:
         if (suspect := (self.codes == CONVERGED) & may_be_undetermined(self.longest_move, self.system)).any():
             self.system = self.system.restarted()
             self.codes[suspect & is_undetermined(self.system, self.z)] = SINGULAR
@@ -298,6 +334,7 @@ class _Run:
     def _hand_in(self) -> None:
         solve = self.solve
         solve.z = self._merged(self.best)
+        solve.jumped[self.rows] = self.method.jumped
         solve.amplification[self.rows] = self.monitor.amplification
         solve.longest_move[self.rows] = np.fmax(solve.longest_move[self.rows], self.monitor.longest_move)
 

@@ -23,12 +23,14 @@ class Method(ABC):
     Attributes:
         damping: The fraction of each plain step that is taken, or None if the steps are not plain.
         has_jumped: Whether the latest plain steps were followed by anything else.
+        jumped: Each row's sum of the squares of those jumps, on a user's map.
         reach: The most steps between two convergence checks.
     """
 
     name: str
     damping: float | None = None
     has_jumped = False
+    jumped: Any = 0.0
     reach = 4
 
     @abstractmethod

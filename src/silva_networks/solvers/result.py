@@ -149,6 +149,12 @@ class SolverResult(SolveRecord):
     # Shared with the autograd graph, which would never be freed if it held the result itself.
     _backward: list[SolveRecord] = field(default_factory=list, repr=False)
 
+    @classmethod
+    def of_failure(cls, solver: str, z: Tensor) -> SolverResult:
+        """The record of a `singular` failure that no solve's steps led to."""
+        codes = np.full(len(z), SINGULAR)
+        return cls(solver, 0, 0, [np.nan], [0], codes, 0 * codes, np.full(len(z), np.nan), z=z)
+
     @property
     def backward(self) -> SolveRecord | None:
         """The record of the latest backward solve, once one has run."""

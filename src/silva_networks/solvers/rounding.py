@@ -207,11 +207,7 @@ class Rounding:
     def _random_move(self, z: Tensor, width: Floats) -> Tensor:
         """Changes each entry by up to twice `width` of itself, so zeros and signs stay."""
         self._probes += 1
-        generator = torch.Generator().manual_seed(self._probes)
-        noise = torch.rand(
-            z.shape if self._system.samples.has_groups else z.shape[1],
-            generator=generator,
-            dtype=z.dtype,
-            device="cpu",
-        )
-        return z * (4 * noise - 2).to(z.device) * self._system.layout.expand_blocks(width[:, None])
+        shape = z.shape if self._system.samples.has_groups else z.shape[1]
+        noise = np.random.default_rng(self._probes).uniform(-2, 2, shape)
+        scale = self._system.layout.expand_blocks(width[:, None])
+        return z * torch.as_tensor(noise, dtype=z.dtype, device=z.device) * scale

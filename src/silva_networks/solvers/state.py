@@ -72,6 +72,11 @@ class Layout:
         self._part_eps = [torch.finfo(dtype).eps for dtype in dtypes]
         self.eps = max(self._part_eps)
 
+    def set_eps(self, eps: float) -> None:
+        """Gives every part this precision."""
+        self._part_eps = [eps] * len(self._part_eps)
+        self.eps = eps
+
     @property
     def block_eps(self) -> Any:
         return self.eps if min(self._part_eps) == self.eps else np.repeat(self._part_eps, self._blocks)
@@ -90,8 +95,7 @@ class Layout:
     def coupled(self, state: State) -> Layout:
         """The layout of `state` as one system."""
         layout = Layout(state, 0, opaque=True)
-        layout.eps = self.eps
-        layout._part_eps = [self.eps] * len(layout._part_eps)
+        layout.set_eps(self.eps)
         if self.infinite is not None:
             packed = layout.pack(state)
             layout.infinite = torch.where(packed.isinf(), packed, 0)

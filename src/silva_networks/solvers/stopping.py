@@ -22,8 +22,9 @@ from .system import System
 _TINY = 1e-300
 # No relative test passes on the way to zero, so a block's scale stops at this share of its first size.
 _VANISHED = 1e-14
-# A block that starts at zero is fed only by others. Its scale stops at this share of the largest.
-_OUT_OF_REACH = 1e-9
+# A block that starts at zero is fed only by others. Its scale stops at a share of the largest block, which
+# is ε to this power: 1e-9 in float32.
+_REACH = 1.3
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Monitor:
         longest_move: Each row's longest move between two checks, in multiples of its residual before.
         allowed: The residual that each block must reach.
         amplification: Each row's largest ratio of error to residual so far.
+        focused_size: The size of each row's state under the latest `focus`.
         reported: Each row's residual, in the criteria's terms.
         remaining: Steps that the slowest open row needs at its present rate.
     """
@@ -86,6 +88,7 @@ class Monitor:
     allowed: Floats
     converged: Mask
     reported: Floats
+    focused_size: Floats
 
     def __init__(self, system: System, criteria: StoppingCriteria, amplification: Floats) -> None:
         self._system = system
@@ -148,8 +151,10 @@ class Monitor:
             above_noise = unfinished & (residual > self.rounding.level(self.now))
             unfinished = np.where(samples.any(above_noise)[:, None], above_noise, unfinished)
         total = samples.norm(residual * unfinished)
+        self.focused_size = samples.norm(self.now.size * unfinished)
         if not (self.open & ((total < 0.5 * self.now.total) | (total < 1e-12) | (total > 1e12))).any():
             return None
+        self.focused_size = self.focused_size / total
         weights = unfinished / np.maximum(total, torch.finfo(self._system.layout.dtype).tiny)[:, None]
         return self._system.layout.expand_blocks(np.nan_to_num(weights))
 
@@ -173,7 +178,7 @@ class Monitor:
         move = None
         if self._least_scale is None:
             size, residual = self._system.layout.block_norms(fz, vector)
-            reach = _OUT_OF_REACH * samples.max(size)[:, None]
+            reach = min(self._system.layout.eps, 1.2e-7) ** _REACH * samples.max(size)[:, None]
             first_size = np.where((size > 0) & (step == 0), _VANISHED * size, reach)
             self._least_scale = np.maximum(np.maximum(first_size, _VANISHED * residual), _TINY**0.5)
         else:

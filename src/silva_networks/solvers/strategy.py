@@ -75,6 +75,13 @@ def attempts(solver: str, config: SolverConfig, system: System, budget: int | No
         yield accelerated(exact)
 
 
+def cautious_attempt(config: SolverConfig, system: System, tolerance: float) -> Attempt:
+    """Plain steps again, with only such jumps as are too short to change where they end."""
+    method = _build_extrapolation(config.alpha, config, system)
+    method.longest_jump = tolerance**0.5
+    return Attempt(method, _PATIENCE["picard"], from_start=True, persistent=True)
+
+
 def _chosen_attempts(
     solver: str, config: SolverConfig, system: System, budget: int | None
 ) -> Iterator[Attempt]:
@@ -97,7 +104,7 @@ def _build(name: str, config: SolverConfig, system: System) -> Method:
     return Gmres() if name == "gmres" else Picard(config.alpha)
 
 
-def _build_extrapolation(damping: float, config: SolverConfig, system: System) -> Method:
+def _build_extrapolation(damping: float, config: SolverConfig, system: System) -> Extrapolation:
     """The cheaper a step, the more of them a jump must save to repay its own cost."""
     history = config.history or _affordable(8, system)
     if system.is_small(system.start):

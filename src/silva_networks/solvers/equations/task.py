@@ -265,7 +265,7 @@ class _EquationInverse(Inverse):
         self._solved = None
         if solved is None or is_batched(grad):
             return False
-        limit = max(self._criteria.tolerance, usual_noise(self._eps))
+        limit = max(self.criteria.tolerance, usual_noise(self._eps))
         return not ((grad.detach() - self._null_part).abs() > limit * self._solver.terms(*solved)).any()
 
     def _solve(self, jacobian: Jacobian, product: Product, rhs: Tensor, transposed: bool) -> Tensor:
@@ -274,9 +274,9 @@ class _EquationInverse(Inverse):
         # A row that arrives non-finite leaves non-finite, as from any layer: loss scalers rely on that.
         scale = rhs.abs().amax(1, True)
         scale = scale.where(~scale.isfinite(), scale.nan_to_num(0.0, 0.0).max())
-        progress = Progress(rhs, self._criteria.budget)
+        progress = Progress(rhs, self.criteria.budget)
         steps = self._solver.steps(
-            jacobian, (rhs / scale).nan_to_num_(0.0), transposed, self._criteria.tolerance, progress
+            jacobian, (rhs / scale).nan_to_num_(0.0), transposed, self.criteria.tolerance, progress
         )
         record = progress.run(steps, "newton")
         is_idle = ~rhs.any(1)
