@@ -54,6 +54,10 @@ class TestError:
         result = solve_equilibrium(lambda z: weight @ z + 1e4, torch.zeros(50), config)
         assert not result.converged or (weight @ result.z + 1e4 - result.z).norm() <= 1e-6
 
+    def test_a_wavy_residual_on_a_large_state_is_not_rounding(self):
+        with pytest.raises(ConvergenceError):
+            solve_equilibrium(lambda z: z + 2 + z.sin(), torch.zeros(3))
+
     def test_a_small_oscillation_is_not_rounding(self):
         with pytest.raises(ConvergenceError, match="stalled"):
             solve_equilibrium(lambda z: torch.where(z > 1, 0.999, 1.001), torch.zeros(3))

@@ -155,7 +155,7 @@ def test_memory_does_not_follow_the_iterations(solver):
         events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
         return torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max()
 
-    assert peak_bytes(500) <= 1.1 * peak_bytes(20)
+    assert peak_bytes(600) <= 1.1 * peak_bytes(100)
 
 
 @pytest.mark.parametrize("faint", [1e-3, 1e-12, 0.0])

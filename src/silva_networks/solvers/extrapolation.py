@@ -52,6 +52,7 @@ class Extrapolation(Picard):
         self._stride = stride
         self._worthwhile = worthwhile
         self.longest_jump: float | None = None
+        self._is_nonnegative = True  # Some row has been, at every jump.
         self._taken = 0
         self._poor_jumps = 0
         self._start: Tensor | None = None
@@ -132,8 +133,9 @@ class Extrapolation(Picard):
         reach = np.minimum(self._radius, _LONGEST_JUMP * travelled)
         long = (share > 0) & ~(length <= _SHORT_JUMP * travelled)
         share = np.where(long, np.fmin(reach / length, 1), share)
-        if is_opaque and (positive := x.amin(1, True) > 0).any():
-            jump, limit = _kept_positive(system, x, jump, positive)
+        self._is_nonnegative = self._is_nonnegative and is_opaque and bool((x.amin(1) >= 0).any())
+        if self._is_nonnegative:
+            jump, limit = _kept_positive(system, x, jump)
             share = np.minimum(share, limit)
         end = torch.addcmul(x, _on_device(share[:, None], x), jump)
         if long.any():
@@ -161,10 +163,10 @@ class Extrapolation(Picard):
         )
 
 
-def _kept_positive(system: System, x: Tensor, jump: Tensor, positive: Tensor) -> tuple[Tensor, Floats]:
+def _kept_positive(system: System, x: Tensor, jump: Tensor) -> tuple[Tensor, Floats]:
     """Probabilities and variances must not cross zero. Returns the jump without its negligible crossings,
     and the share of it that avoids the others. Shortening it as a whole keeps any conserved sum."""
-    crossing = positive & (x + jump <= 0)
+    crossing = (x.amin(1, True) > 0) & (x + jump <= 0)
     negligible = crossing & (jump.abs() <= system.layout.eps * x.amax(1, True))
     room = torch.where(crossing & ~negligible, 0.99 * x / -jump, 1).amin(1)
     return jump.masked_fill(negligible, 0), -system.samples.max(-to_host(room)[:, None])

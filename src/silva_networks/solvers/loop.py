@@ -15,9 +15,9 @@ from .isolation import may_be_displaced
 from .methods import Method, Picard
 from .progress import Progress
 from .result import CONVERGED, DIVERGED, MAX_ITER, NON_FINITE, SINGULAR, STALLED, UNREPEATABLE, SolveRecord
-from .rounding import Steps, floor_of, is_undetermined, may_be_undetermined, usual_noise
+from .rounding import Steps, floor_of, is_undetermined, largest_noise, may_be_undetermined, usual_noise
 from .samples import samples_of
-from .state import Indices, Layout, Mask
+from .state import Floats, Indices, Layout, Mask
 from .stopping import Monitor, StoppingCriteria
 from .strategy import Attempt, attempts, cautious_attempt, head_start, steps_to_check
 from .system import System
@@ -101,6 +101,7 @@ class _Solve:
         self.amplification = np.ones(count)
         self.longest_move = np.zeros(count)
         self.jumped = np.zeros(count)
+        self.largest_noise: Floats | None = None
         self.history: list[float] = []
         self.checked_at: list[int] = []
 
@@ -256,6 +257,9 @@ class _Run:
             self.best = solve.z[torch.as_tensor(self.rows, device=self.x.device)]
         self._check(expect_last=steps > 3 or system.problem.start_is_solution or solve.criteria.budget == 0)
         if self.monitor.open.any():
+            if solve.largest_noise is None:
+                solve.largest_noise = np.nan_to_num(largest_noise(self.monitor.now, system), nan=np.inf)
+            self.monitor.largest_noise = solve.largest_noise[self.rows]
             self.progress = Progress(system, self.monitor, self.attempt.patience, self.attempt.persistent)
             self.progress.blown = self.monitor.open & ~np.isfinite(self.monitor.now.total)
             if self.progress.blown.any():

@@ -58,6 +58,13 @@ def usual_noise(eps: Any) -> Any:
     return eps * (64.0 - 62.0 * (eps > 1e-6))
 
 
+def largest_noise(first: Check, system: System) -> Floats:
+    """The most that may be taken for noise, given a solve's first check. A state that only grows makes any
+    residual look small, so this is far below the first residual or the first state."""
+    share = max(_COARSEST, 4 * system.layout.eps)
+    return np.maximum(0.25 * first.total, share * system.samples.norm(first.size))
+
+
 def may_be_undetermined(longest_move: Floats, system: System) -> Mask:
     """Rows that made a move so long, beside their residual, that rounding may hide one like it."""
     return longest_move > max(0.1 * _UNDETERMINED / system.layout.eps, 1e3)
@@ -116,6 +123,7 @@ class Rounding:
         stagnant = fall < np.log(2)
         at_floor = rows & (relative <= floor_of(eps)) & (fall < np.log(10))
         candidates = at_floor | (rows & stagnant & (relative <= max(_COARSEST, 4 * eps)))
+        candidates &= at_floor | (now.total <= monitor.largest_noise)
         if not candidates.any():
             return candidates
         explained, drifting = self._judge(monitor, at_floor, steps)

@@ -79,6 +79,7 @@ class Monitor:
         longest_move: Each row's longest move between two checks, in multiples of its residual before.
         allowed: The residual that each block must reach.
         amplification: Each row's largest ratio of error to residual so far.
+        largest_noise: Set this to the most of each row's residual that may be taken for noise.
         focused_size: The size of each row's state under the latest `focus`.
         reported: Each row's residual, in the criteria's terms.
         remaining: Steps that the slowest open row needs at its present rate.
@@ -99,6 +100,7 @@ class Monitor:
         self.longest_move = np.zeros(len(amplification))
         self.rounding = Rounding(system)
         self.amplification = amplification
+        self.largest_noise = np.full(len(amplification), np.inf)
         self.before: Check | None = None
         self.open: Mask = np.ones(len(amplification), dtype=bool)
         self.remaining = math.inf
@@ -166,7 +168,7 @@ class Monitor:
         self.now = Check(now.step, now.z[index], now.vector[index], *norms)
         self.before = None
         self.rounding = Rounding(self._system)
-        for name in ("_least_scale", "longest_move", "amplification", "allowed", "open"):
+        for name in ("_least_scale", "longest_move", "amplification", "largest_noise", "allowed", "open"):
             setattr(self, name, getattr(self, name)[rows])
 
     def _measure(self, z: Tensor, fz: Tensor, step: int) -> None:
