@@ -125,7 +125,7 @@ def test_a_solve_that_ends_near_a_repelling_point_has_not_diverged(function, bud
 
 
 def test_leaving_a_repelling_point_for_an_attracting_one_is_a_spent_budget():
-    start = torch.full((1, 2), 1e-4)
+    start = torch.full((1, 2), 1e-4, dtype=torch.float64)
     finding = examine(lambda z: 5 + torch.tanh(1.03 * (z - 5)), 5 + start, solver="picard", max_iter=5)
     assert finding.forward.verdicts == ("budget spent",)
 

@@ -29,6 +29,7 @@ class EquilibriumModule(nn.Module):
     def __init__(self, config: SolverConfig | None) -> None:
         super().__init__()
         self.config = resolve_config(config)
+        self.register_load_state_dict_pre_hook(_match_training_state)
 
     def solve(self, problem: Problem, config: SolverConfig | None = None) -> SolverResult:
         """Solves `problem` with the model's options, or with `config` for this call."""
@@ -57,7 +58,8 @@ class EquilibriumModule(nn.Module):
                 self.register_buffer(_STATE, torch.zeros(len(TrainingState()), device=device))
         return self.get_buffer(_STATE)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if prefix + _STATE in state_dict or hasattr(self, _STATE):
-            state_dict.setdefault(prefix + _STATE, torch.zeros_like(self._training_buffer()))
-        super()._load_from_state_dict(state_dict, prefix, *args)
+
+def _match_training_state(model: EquilibriumModule, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Before loading: if only one of the model and the checkpoint has the buffer, the other gets it."""
+    if prefix + _STATE in state_dict or hasattr(model, _STATE):
+        state_dict.setdefault(prefix + _STATE, torch.zeros_like(model._training_buffer()))
