@@ -26,7 +26,17 @@ from peers import load_peer
 from silva_networks.families.registry import FAMILIES
 
 # Each has `jobs()`, which yields dictionaries from keys to functions that give a row.
-SUITES = ("training", "families", "own_maps", "specialists", "layers", "commands", "extras", "recorder")
+SUITES = (
+    "training",
+    "families",
+    "own_maps",
+    "agreement",
+    "specialists",
+    "layers",
+    "commands",
+    "extras",
+    "recorder",
+)
 _JOB_SECONDS = 300
 
 

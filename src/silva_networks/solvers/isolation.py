@@ -43,5 +43,5 @@ def may_be_displaced(
         return suspect
     retreat = system.layout.expand_blocks((_RETREAT * suspect)[:, None])
     allowed = np.maximum(_REMEMBERED * _RETREAT * way, 4 * tolerance * size)
-    again = solve_from(torch.lerp(z, start, retreat), float((allowed / size)[suspect].min()) / 3)
+    again = solve_from(torch.lerp(z, start, retreat), float((allowed / size)[suspect].min()) / 2)
     return suspect & ~(system.norms(again - z)[0] <= allowed)

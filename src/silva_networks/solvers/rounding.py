@@ -129,7 +129,9 @@ class Rounding:
         explained, drifting = self._judge(monitor, at_floor, steps)
         unexplained = candidates & ~explained
         is_due = now.step >= self._next_step or (self._rounds == 0 and at_floor.any())
-        if (unexplained & (is_due | (stagnant & ~drifting))).any() and now.step >= self._earliest_step:
+        if (
+            unexplained & (is_due | ((fall < np.log(1.25)) & ~drifting))
+        ).any() and now.step >= self._earliest_step:
             self._measure(now, relative)
             explained, _ = self._judge(monitor, at_floor, steps)
         self.is_suspected = steps.are_plain and not (rows & ~explained & ~(candidates & ~drifting)).any()
