@@ -18,6 +18,7 @@ from .banded import banded_inverse
 from .kkt import times
 
 _SEED_ELEMENTS = 1 << 18  # Of one batched backward pass, whose memory grows with it.
+_BASIS_ELEMENTS = 1 << 20  # Of a long GMRES cycle. Beyond it the basis is a fixed number of states.
 _PROBES = 6
 _BANDED_SIZE = 200  # With fewer unknowns, no Krylov solve is long.
 
@@ -113,6 +114,8 @@ class Jacobian(ABC):
     def scale(self, magnitudes: Tensor) -> Tensor:
         """How large each unknown must be to matter in the equations that it enters. That gives one near
         zero a size, which changes with its units and with no others."""
+        if magnitudes.shape[1] == 1:
+            return magnitudes
         weights = self.terms(magnitudes).clamp_min(torch.finfo(magnitudes.dtype).tiny).reciprocal()
         felt = self._terms(weights, not self._is_transposed).reciprocal().nan_to_num_(0.0, 0.0)
         return torch.maximum(magnitudes, felt)
@@ -308,7 +311,9 @@ def _krylov(product: Product, rhs: Tensor, tol: float, budget: int) -> Tensor:
         if attempt == 1:
             move, taken = _bicgstab(product, left, budget, target)
         else:
-            steps = min(budget, cycle_length(rhs), 20 if attempt == 0 else 256)
+            steps = min(
+                budget, cycle_length(rhs), 20 if attempt == 0 else max(30, _BASIS_ELEMENTS // rhs.numel())
+            )
             move, taken = gmres_cycle(lambda v: v - product(v), left, steps, target)
         budget -= taken
         trial = rhs - product(solution + move)
