@@ -98,6 +98,22 @@ def equilibrium_layers(request: Request) -> tuple[list[nn.Module], dict[str, Any
     return [layer for layer, _ in built], built[0][1]
 
 
+class SumInjected(nn.Module):
+    """An equilibrium layer, fed by a hidden layer on the sum over each node and its neighbours.
+
+    The families average over neighbours. A sum can also count them, such as an atom's bonds to oxygen.
+    """
+
+    def __init__(self, equilibrium: nn.Module) -> None:
+        super().__init__()
+        self.injection = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), _norm(), nn.ReLU())
+        self.equilibrium = equilibrium
+
+    def forward(self, x: Tensor, graph: SILVAGraph) -> Tensor:
+        """The nodes' new features, shaped like `x`."""
+        return self.equilibrium(self.injection(x + graph(x)), graph)
+
+
 class _GINLayer(nn.Module):
     """An MLP of the sum over a node and its neighbours: GIN-0 of Xu et al. (2019)."""
 

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from ...operators.graph import SILVAGraph
 from ..builtin import whole_graphs
-from ..builtin.whole_graphs import GraphNetwork, GraphSet
+from ..builtin.whole_graphs import GraphNetwork, GraphSet, SumInjected
 from ..catalog import Request, TaskError
 from ..run.constructor import rebuild_family
 from ..run.experiment import Experiment, Metrics
@@ -210,7 +210,7 @@ def graphs(request: Request) -> Iterator[Experiment]:
     if unlisted := len(collection.names) - len(positions):
         notes.append(f"No row of targets for {counted(unlisted, 'graph')}: neither learnt nor scored.")
     experiment = Experiment(
-        network(layers),
+        network([SumInjected(layer) for layer in layers]),
         constructor,
         TargetObjective(target),
         whole_graphs.default_recipe(len(examples.split.train)),
@@ -233,7 +233,7 @@ class Predictor:
         self.stored = stored
         self.target = Target(**stored["target"])
         self.features = [Feature(**fields) for fields in stored["features"]]
-        layers = [rebuild_family(constructor) for _ in range(whole_graphs.LAYERS)]
+        layers = [SumInjected(rebuild_family(constructor)) for _ in range(whole_graphs.LAYERS)]
         self.model = GraphModel(self.features, self.target, layers)
 
     def __call__(self, data: Any, options: DataOptions, tell: Callable[[str], None]) -> pd.DataFrame:
