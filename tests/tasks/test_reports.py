@@ -187,6 +187,10 @@ def test_comparison(record):
     assert "<strong>1</strong>" in text
     assert "do not measure" not in text
 
+    resplit = copy.deepcopy(better)
+    resplit["data"]["split"] = {"rule": "in the file's order"}
+    assert "<strong>" not in comparison_page({"first": record, "resplit": resplit})
+
     better["data_sha256"] = {"data": "other"}
     console = Console(file=io.StringIO(), width=120)
     console.print(comparison_table(records | dict.fromkeys("abc", record)))

@@ -25,6 +25,8 @@ def graph(tmp_path, text, names=("007", "NA", "Bo")):
         "To,kind,From\nNA,x,007\nBo,x,NA\nnew,y,Bo\n",
         "# A graph\n# Nodes: 4 Edges: 3\n007 NA\nNA Bo\nBo new\n",
         ",0,1\n0,007,NA\n1,NA,Bo\n2,Bo,new\n",
+        "edge_id,node1,node2\n1,007,NA\n2,NA,Bo\n3,Bo,new\n",
+        "index,src,dst\n0,007,NA\n1,NA,Bo\n2,Bo,new\n",
         "a,b,time\n007,NA,5\nNA,Bo,6\nBo,new,7\nBo,new,8\n",
     ],
 )
@@ -64,3 +66,26 @@ def test_without_names_the_edges_count_rows(tmp_path, text):
 def test_edges_that_do_not_fit_are_explained(tmp_path, text, names, message):
     with pytest.raises(TaskError, match=message):
         graph(tmp_path, text, names)
+
+
+def notes_on(edges):
+    table = read_table(pd.DataFrame({"name": range(12)}), DataOptions(), ())
+    listed, notes = read_edges(pd.DataFrame(edges), table, DataOptions())
+    return " ".join(notes + join(node_names(table, table["name"], listed), listed)[1])
+
+
+def test_other_tables_are_not_taken_for_edge_lists():
+    with pytest.raises(TaskError, match="adjacency matrix"):
+        notes_on(np.eye(12, k=1, dtype=int))
+    rows = np.arange(30)
+    with pytest.raises(TaskError, match="may number the edges"):
+        notes_on({"no": rows, "a": rows % 12, "b": rows % 7})
+    tree = {"id": rows[1:12], "parent": rows[1:12] // 2, "strength": 2}
+    assert "from column 'id' to 'parent', weighted by 'strength'" in notes_on(tree)
+
+
+def test_distances_as_weights_and_a_graph_of_lone_nodes_are_named():
+    chain = pd.DataFrame({"from": range(11), "to": range(1, 12)})
+    assert "Warning" not in notes_on(chain)
+    assert "Warning: A larger 'distance'" in notes_on(chain.assign(distance=2))
+    assert "Warning: There are 12 nodes, 9 of them without an edge" in notes_on(chain[:2])

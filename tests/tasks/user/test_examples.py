@@ -211,3 +211,57 @@ def test_a_split_by_group_keeps_each_patient_in_one_part():
     found = examples(columns, split="patient_id")
     assert [len(set(patients[rows])) for rows in found.split] == [14, 3, 3]
     assert [feature.name for feature in found.features] == ["x"]
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_group_with_most_of_the_rows_trains(place):
+    sites = np.repeat(list("ABC"), np.roll([50, 5, 5], place))
+    assert len(examples({"site": sites, "x": X**2, "y": X}, split="site").split.train) == 50
+
+
+def test_a_split_column_of_two_groups_is_explained():
+    with pytest.raises(TaskError, match="at least 3 groups; it has '0', '1'"):
+        examples({"is_test": np.arange(ROWS) // 45, "x": X, "y": LABELS}, split="is_test")
+
+
+def test_a_split_by_date_says_that_it_is_not_in_order():
+    columns = {"day": pd.date_range("2024-01-01", periods=ROWS), "x": X, "y": LABELS}
+    assert "--split ordered" in warnings_of(examples(columns, split="day"))
+
+
+def test_serial_dates_show_which_way_time_runs():
+    split = examples({"date": 45000 - np.arange(ROWS), "x": X, "y": LABELS}, split="ordered").split
+    assert split.test.max() < split.train.min()
+
+
+def test_classes_that_a_part_lacks_are_named():
+    warnings = warnings_of(examples({"x": X, "y": np.repeat(list("abc"), [25, 25, 10])}, split="ordered"))
+    assert "training set has no example of 'c'" in warnings
+    assert "test set has no example of 'a', 'b'" in warnings
+    assert not warnings_of(examples({"x": X, "y": ["rare", *LABELS[1:]]}))
+
+
+def test_a_few_examples_with_many_copies_stay_together():
+    columns = {name: np.tile(values, 5) for name, values in zip("abcdy", X.reshape(5, 12), strict=True)}
+    assert sum(len(set(rows % 12)) for rows in examples(columns).split) == 12
+
+
+def test_a_far_class_is_named():
+    columns = {"x": X, "y": np.resize([1, 2, 3, 1, 2, -999], ROWS)}
+    assert "--missing '-999'" in warnings_of(examples(columns))
+    assert not warnings_of(examples(columns, missing=("-999",)))
+    assert not warnings_of(examples(columns, categorical=("y",)))
+
+
+def test_a_rare_scattered_tail_matters_only_in_the_target():
+    usual = np.random.default_rng(0).normal(size=5000)
+    tailed = np.r_[-500, -300, 400, 800, usual[4:]]
+    assert not warnings_of(examples({"x": tailed, "y": usual[::-1]}))
+    assert "'y' has 4 values far" in warnings_of(examples({"x": usual[::-1], "y": tailed}))
+
+
+@pytest.mark.parametrize("cells", [X**2, LABELS])
+def test_gaps_that_give_the_target_away_are_named(cells):
+    columns = {"treatment": pd.Series(cells).where(X > 0.3), "x": X[::-1], "y": X > 0.3}
+    assert "'treatment' alone" in warnings_of(examples(columns))
+    assert not warnings_of(examples(columns, keep=("treatment",)))

@@ -75,7 +75,9 @@ def test_tables_are_learned_from_their_edges_and_predicted_in_any_order(tmp_path
 
 def test_numbers_are_predicted_in_their_own_units(tmp_path):
     nodes, edges, targets = molecules()
-    request = request_for(tmp_path, nodes, edges, targets, target="heat", kind="regression", epochs=25)
+    request = request_for(
+        tmp_path, nodes, edges, targets, target="heat", kind="regression", epochs=10, batch_size=10
+    )
     metrics = runs.run(request, tmp_path / "run")["metrics"]
     assert metrics["test_rmse"] < metrics["mean_test_rmse"] / 3
     predicted = load_run(tmp_path / "run").predict(nodes, edges=edges)["prediction"]
@@ -194,3 +196,13 @@ def test_the_other_families_reopen_with_weights_directions_and_a_named_graph_col
     saved = pd.read_csv(tmp_path / "run/test_predictions.csv", index_col="sample")["probability_yes"]
     predicted = load_run(tmp_path / "run").predict(nodes, edges=edges).set_index("sample")["probability_yes"]
     np.testing.assert_allclose(predicted[saved.index], saved, atol=1e-4)
+
+
+def test_copies_of_graphs_in_the_test_set_are_named(tmp_path):
+    def warns(*tables):
+        (experiment,) = experiments(request_for(tmp_path, *tables))
+        return "6 graphs that training has too" in " ".join(experiment.notes)
+
+    nodes, edges, targets = molecules()
+    assert warns(nodes.sample(frac=1, random_state=0), edges, targets)
+    assert not warns(nodes.assign(charge=np.arange(len(nodes)) ** 0.5), edges, targets)

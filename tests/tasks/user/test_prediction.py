@@ -1,10 +1,12 @@
 """From files to a run, and from the run alone back to its test predictions."""
 
+import contextlib
 import csv
 import io
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +20,10 @@ from tiny_tasks import invoke
 
 from silva_networks import TaskError, load_run
 from silva_networks.tasks.run import runs
+from silva_networks.tasks.run.experiment import experiments
 from silva_networks.tasks.run.settings import make_request
+from silva_networks.tasks.user.options import DataOptions
+from silva_networks.tasks.user.prediction import predict_file
 
 VERSION_1 = Path(__file__).parent / "version_1"
 
@@ -297,3 +302,30 @@ def test_a_built_in_run_gives_its_trained_model(tmp_path):
     assert run.record == record
     assert (predicted == y).mean() == pytest.approx(record["metrics"]["test_accuracy"])
     assert "load_run(" in invoke("predict", tmp_path / "run", tmp_path / "run/run.json").stderr
+
+
+def test_copies_of_a_field_stay_together_or_are_named(tmp_path):
+    x = np.tile(np.random.default_rng(0).normal(size=(10, 8)), (4, 1))
+    np.savez(tmp_path / "f.npz", x=x, y=x.cumsum(1))
+    (drawn,) = experiments(make_request("fields", data=tmp_path / "f.npz"))
+    assert not torch.isin(drawn.test.take(torch.arange(4))[0], drawn.train.take(torch.arange(24))[0]).any()
+    (ordered,) = experiments(make_request("fields", data=tmp_path / "f.npz", split="ordered"))
+    assert "6 samples that training has too" in " ".join(ordered.notes)
+
+
+def test_columns_that_may_have_moved_in_a_file_without_a_header_are_named(tmp_path):
+    values = np.random.default_rng(0).random((30, 4)).round(2)
+    for width in (2, 3, 4):
+        np.savetxt(tmp_path / f"{width}.csv", values[:, :width], "%.2f", ",")
+    run = train(tmp_path, "table", tmp_path / "3.csv", target="3", state_dim=4, epochs=1)
+    with warnings.catch_warnings(action="error"):
+        assert run.predict(tmp_path / "2.csv").equals(run.predict(tmp_path / "3.csv"))
+    with pytest.warns(UserWarning, match="has 4 columns, and the training file had 3"):
+        run.predict(tmp_path / "4.csv")
+
+
+def test_predictions_print_to_a_stream_of_text(table_run, tmp_path):
+    shop(5).to_csv(tmp_path / "new.csv", index=False)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        predict_file(table_run.folder, tmp_path / "new.csv", None, DataOptions(), lambda _: None)
+    assert len(printed.getvalue().splitlines()) == 1 + 5

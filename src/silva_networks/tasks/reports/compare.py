@@ -28,7 +28,7 @@ _COLOURS = (
     "#a3a52b",
 )
 _RUNS_IN_A_TABLE = 4
-_UNLIKE = "These runs differ in task, data or target, so their scores do not measure the same thing."
+_UNLIKE = "These runs differ in task, data, target or split, so their scores do not measure the same thing."
 
 
 @dataclass
@@ -74,7 +74,13 @@ def comparison_page(records: Mapping[str, Record]) -> str:
 
 def _are_alike(runs: list[Record]) -> bool:
     marks = [
-        (run["task"], run["data_sha256"], run["headline"]["metric"], run["settings"].get("target"))
+        (
+            run["task"],
+            run["data_sha256"],
+            run["headline"]["metric"],
+            run["settings"].get("target"),
+            run["data"].get("split"),  # Its sizes and its rule.
+        )
         for run in runs
     ]
     return all(mark == marks[0] for mark in marks)

@@ -158,7 +158,11 @@ class _Trainer:
             if snapshot:
                 self.model.load_state_dict(unprefixed("model.", tensors))
         except (TypeError, RuntimeError) as error:
-            raise TaskError(f"The checkpoint does not fit this task's model: {error}") from error
+            raise TaskError(
+                "The checkpoint does not fit this task's model, which may have changed since it was written. "
+                "Finish the run with the SILVA that began it, or train anew with its settings: "
+                f"silva train --repeat RUN\n{error}"
+            ) from error
 
     def finished(self) -> bool:
         recipe = self.experiment.recipe

@@ -37,13 +37,20 @@ def far_values(values: np.ndarray, limits: tuple[float, float] = (0.5, 5)) -> np
     return far
 
 
-def far_value_warnings(columns: Sequence[Parsed]) -> Iterator[str]:
+def far_value_warnings(inputs: Sequence[Parsed], target: Parsed | None = None) -> Iterator[str]:
     """One for each of the first few columns that have far values."""
-    masks = {parsed.column: far_values(parsed.values) for parsed in columns if parsed.kind != "category"}
-    for parsed in columns:
-        if parsed.kind == "number" and np.nanmin(parsed.values) > 0:  # Kilograms among grams.
-            masks[parsed.column] |= far_values(np.log(parsed.values), limits=(3, 3))
-    affected = [column for column, far in masks.items() if far.any()]
+    masks = {}
+    for parsed in (target, *inputs):
+        if parsed is None or parsed.kind == "category":
+            continue
+        far = far_values(parsed.values)
+        if parsed.kind == "number" and not (parsed.values <= 0).any():  # Kilograms among grams.
+            far |= far_values(np.log(parsed.values), limits=(3, 3))
+        # Rare and scattered, they are a heavy tail and no mark. In an input they are softened enough.
+        is_tail = parsed is not target and far.mean() < 1e-3 and len(np.unique(parsed.values[far])) > 3
+        if far.any() and not is_tail:
+            masks[parsed.column] = far
+    affected = list(masks)
     for column in affected[:3]:
         far = masks[column]
         text = column.texts[np.bincount(column.codes[far]).argmax()].as_py()
@@ -70,10 +77,14 @@ def unmatched_marks(reader: Reader) -> Iterator[str]:
 def paired(parsed: Parsed, rows: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     """The column's values and the targets in those `rows` that have both. None if that is too little."""
     rows = rows[:: len(rows) // _SAMPLED_ROWS + 1]
-    values = parsed.values[rows]
-    present = values != parsed.categories.index("") if "" in parsed.categories else ~np.isnan(values)
-    pair = values[present], targets[rows][present]
+    present = _present(parsed, rows)
+    pair = parsed.values[rows][present], targets[rows][present]
     return pair if present.mean() >= 0.5 and all(map(np.ptp, pair)) else None
+
+
+def _present(parsed: Parsed, rows: np.ndarray) -> np.ndarray:
+    values = parsed.values[rows]
+    return values != parsed.categories.index("") if "" in parsed.categories else ~np.isnan(values)
 
 
 def is_copy(kind: str, values: np.ndarray, targets: np.ndarray, classes: bool) -> bool:
@@ -93,6 +104,12 @@ def gives_away(kind: str, values: np.ndarray, targets: np.ndarray, classes: bool
         return bool(changes < len(set(targets))) and _determines(values, targets)
     pair = pd.DataFrame({"value": values, "target": targets})
     return any(abs(pair.corr(method).iloc[0, 1]) > 0.99 for method in ("pearson", "spearman"))
+
+
+def gaps_give_away(parsed: Parsed, rows: np.ndarray, targets: np.ndarray, classes: bool) -> bool:
+    """Whether its empty cells all but fix the target, as in a date of discharge that only survivors have."""
+    present = _present(parsed, rows)
+    return not present.all() and gives_away("category", present, targets[rows], classes)
 
 
 def _determines(keys: np.ndarray, values: np.ndarray) -> bool:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from ..builtin.tu_format import read_tu
 from ..catalog import TaskError
+from ..reports.results import WARNING
 from .cells import Column, Table, counted, fold, listed
 from .edges import EdgeList, check_filled, find_ids, join, node_names, read_edges, row_names
 from .options import DataOptions
@@ -115,7 +116,8 @@ def link_nodes(nodes: Table, graphs: Column, options: DataOptions, find_id: bool
         "" if within else f" If each graph numbers its own nodes, give the edges a column {graphs.name!r}."
     )
     try:
-        edges, _ = join(node_names(nodes, ids, edges, within), edges)
+        edges, graph_notes = join(node_names(nodes, ids, edges, within), edges)
+        notes += [note for note in graph_notes if note.startswith(WARNING)]
         collection = Collection(nodes, graphs, ids, edges, [*nodes.notes, *notes])
         _check_edges(collection)
     except TaskError as error:

@@ -14,6 +14,7 @@ import scipy.sparse
 from ...operators.graph import SILVAGraph
 from ..builtin.graph_data import graph_of
 from ..catalog import TaskError
+from ..reports.results import WARNING
 from .cells import Column, Table, fold, listed
 from .kinds import as_quantities
 from .layout import Rows, is_number, looks_like_header
@@ -25,6 +26,8 @@ _SOURCES = ("source", "src", "src_id", "from", "fromnodeid")
 _TARGETS = ("target", "dst", "dst_id", "to", "destination", "tonodeid")
 _WEIGHTS = ("weight", "weights", "edge_weight", "w")
 _NOT_A_WEIGHT = re.compile(r"time|date|year|type|kind|label|graph|^mol|(^|[\W_])id$")
+_EDGE_NUMBER = re.compile(r"(edge|bond|link)[\W_]?(id|idx|index|no|number)|index|unnamed: 0")
+_REMOTENESS = re.compile(r"dist|length|cost")
 
 
 @dataclass
@@ -88,12 +91,10 @@ def read_edges(
     columns = [column for column in table.columns if column.name and column.texts[:2].to_pylist() != [""]]
     graphs = table.find(graph_name) if graph_name else None
     columns = [column for column in columns if column is not graphs]
-    named = [next((c for c in columns if fold(c.name) in names), None) for names in (_SOURCES, _TARGETS)]
-    if len(columns) < 2:
-        raise TaskError(
-            f"{table.source} must have a column of sources and one of targets; it has one column."
-        )
-    first, second = (named[0], named[1]) if named[0] and named[1] else columns[:2]
+    if len(columns) > 2:
+        numbers = [column for column in _unique(table, graphs) if _EDGE_NUMBER.fullmatch(fold(column.name))]
+        columns = [column for column in columns if column not in numbers]
+    first, second = _ends(table, columns, len(nodes))
     for column in (first, second):
         check_filled(column, "a node")
     positions, names = pd.factorize(np.concatenate((row_names(first, graphs), row_names(second, graphs))))
@@ -103,7 +104,34 @@ def read_edges(
     notes[-1] += f", weighted by {weight.name!r}." if weight else ", unweighted."
     if unused := [column.name for column in others if column is not weight]:
         notes.append(f"Left out the edges' {listed(unused)}. A column named 'weight' would be used.")
+    if weight and _REMOTENESS.search(fold(weight.name)):
+        notes.append(
+            f"{WARNING}A larger {weight.name!r} counts as a stronger link. If it means a weaker one, remove "
+            "the column or replace it with its inverse."
+        )
     return EdgeList(list(names), positions.reshape(2, -1), weights, graphs is not None), notes
+
+
+def _ends(table: Table, columns: Sequence[Column], nodes: int) -> tuple[Column, Column]:
+    """The `columns` of sources and of targets: by their names, or else the first two if they can be ends."""
+    sources, targets = ([c for c in columns if fold(c.name) in names] for names in (_SOURCES, _TARGETS))
+    if sources and targets:
+        return sources[0], targets[0]
+    if len(columns) < 2:
+        raise TaskError(
+            f"{table.source} must have a column of sources and one of targets; it has one column."
+        )
+    if len(columns) >= nodes >= 10 and abs(len(table) - nodes) <= 1:
+        raise TaskError(
+            f"{table.source} has a row and a column for each node, like an adjacency matrix. Write a row for "
+            "each edge, with the columns source, target and optionally weight."
+        )
+    if len(columns) > 2 and len(columns[0].texts) == len(table) > max(nodes, 10):
+        raise columns[0].error(
+            "never repeats, so it may number the edges and not name their sources. Name the columns of the "
+            "edges' ends source and target."
+        )
+    return columns[0], columns[1]
 
 
 def _unique(table: Table, graphs: Column | None = None) -> list[Column]:
@@ -226,9 +254,9 @@ def join(names: list[str], edges: EdgeList) -> tuple[EdgeList, list[str]]:
             f"{listed(names, 3)}. --id must name the column that the edges refer to."
         )
     positions[positions < 0] = len(names) + np.arange(len(extra))
-    notes = [
-        f"The graph has {len(names) + len(extra):,} nodes, {len(alone) or 'none'} of them without an edge."
-    ]
+    notes = [f"There are {len(names) + len(extra):,} nodes, {len(alone) or 'none'} of them without an edge."]
+    if 2 * len(alone) > len(names) >= 10:
+        notes[0] = f"{WARNING}{notes[0]} Check that the edge list is whole."
     if extra:
         notes.append(f"Only in the edge list, and so without features: {listed(extra, 3)}.")
     return EdgeList([*names, *extra], positions[edges.ends], edges.weights, edges.within_graphs), notes

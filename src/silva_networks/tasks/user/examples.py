@@ -12,14 +12,24 @@ import numpy as np
 
 from ..catalog import TaskError
 from ..reports.results import WARNING
-from .cells import Column, Table, counted, fold, listed
-from .checks import far_value_warnings, gives_away, is_copy, paired, unmatched_marks
+from .cells import Column, Table, fold, listed, matches
+from .checks import far_value_warnings, gaps_give_away, gives_away, is_copy, paired, unmatched_marks
 from .features import Feature, fit_feature
 from .kinds import ID_NAME, Parsed, as_categories, interpret, why_unfit
 from .options import DataOptions
-from .splits import LEAST, RULES, Split, divide, row_identities, split_by, time_trends
+from .splits import (
+    LEAST,
+    RULES,
+    Split,
+    class_warnings,
+    copy_warnings,
+    divide,
+    row_identities,
+    split_by,
+    time_trends,
+)
 from .target import Target, read_target
-from .values import Reader
+from .values import DATE, Reader
 
 
 @dataclass
@@ -54,7 +64,11 @@ class Examples:
     def stored(self) -> dict[str, Any]:
         """What a prediction needs."""
         features = [asdict(feature) for feature in self.features]
-        habits = self.reader.habits | {"numbered": self.reader.table.numbered}
+        table = self.reader.table
+        habits = self.reader.habits | {"numbered": table.numbered}
+        if table.numbered:  # Leaving out the target moves no other column only if it is the last.
+            width = len(table.columns)
+            habits["widths"] = [width, width - (table.columns[-1].name == self.target.name)]
         return {"target": asdict(self.target), "features": features, "habits": habits}
 
 
@@ -75,7 +89,8 @@ def make_examples(table: Table, options: DataOptions, ids: Column | None, linked
     parts = None if fold(options.split or "random") in RULES else table[options.split or ""]
     if answers in (*_named(table, options.drop), ids, parts):
         raise answers.error("is the target, so it cannot also be given to --drop, --id or --split.")
-    target, values, target_notes = read_target(reader, answers, answers in _named(table, options.categorical))
+    exact = answers in _named(table, options.categorical)
+    target, values, target_notes = read_target(reader, answers, exact)
 
     candidates, left_out = read_inputs(reader, {ids: "it names the rows"}, (answers, parts))
 
@@ -85,7 +100,9 @@ def make_examples(table: Table, options: DataOptions, ids: Column | None, linked
     known = values[split.train]
     if known.min() == known.max():
         raise answers.error("has the same value in all training rows. Give another --split.")
-    if not target.classes:
+    if target.classes:
+        warnings += class_warnings(split, values, target.classes)
+    else:
         target.mean = float(known.mean())
         target.scale = float(known.std())
 
@@ -95,9 +112,10 @@ def make_examples(table: Table, options: DataOptions, ids: Column | None, linked
     )
     notes = [*table.notes, *target_notes, *input_notes]
     notes += [split.note(rule), *warnings, *unmatched_marks(reader)]
-    notes += far_value_warnings(
-        [Parsed(answers, "category" if target.classes else "number", values), *columns]
-    )
+    numbers = values
+    if target.classes:  # Labels that are numbers may have a -999 among them too.
+        numbers = np.where(np.isnan(values) | exact, np.nan, reader.readings(answers)[0][answers.codes])
+    notes += far_value_warnings(columns, Parsed(answers, "number", numbers))
     return Examples(reader, target, values, split, rule, features, columns, dict(left_out), notes)
 
 
@@ -153,6 +171,7 @@ def fit_inputs(
     Candidates that are constant, or copy the targets `values` in the rows `train`, are added to `left_out`.
     """
     kept = _named(reader.table, reader.options.keep)
+    classifies = bool(target.classes)
     features = []
     columns = []
     leaks = []
@@ -161,14 +180,15 @@ def fit_inputs(
         if _is_constant(parsed.values[seen]):
             blank = reader.blanks(parsed.column, words=True).all()
             left_out["empty" if blank else "the same in all training rows"].append(parsed.column.name)
-        elif pair and is_copy(parsed.kind, *pair, bool(target.classes)):
+        elif pair and is_copy(parsed.kind, *pair, classifies):
             left_out["a copy of the target (--keep overrides)"].append(parsed.column.name)
         elif (feature := fit_feature(parsed, seen)).kind == "category" and not feature.categories:
             left_out["too few of its values repeat"].append(parsed.column.name)
         else:
             features.append(feature)
             columns.append(parsed)
-            if pair and gives_away(parsed.kind, *pair, bool(target.classes)):
+            by_gaps = parsed.column not in kept and gaps_give_away(parsed, train, values, classifies)
+            if by_gaps or (pair and gives_away(parsed.kind, *pair, classifies)):
                 leaks.append(parsed.column.name)
 
     notes = [f"Inputs, as {kind}: {listed(names, 20)}." for kind, names in _by_kind(features).items()]
@@ -198,6 +218,11 @@ def _split(
     warnings = []
     if parts is not None:
         split, rule = split_by(parts, rows, classes)
+        if matches(parts.texts, DATE).all():
+            warnings.append(
+                f"The dates of {parts.name!r} are drawn at random. To test on the future, sort the rows by "
+                "them and give --split ordered."
+            )
     elif fold(reader.options.split or "") == "ordered":
         columns = _readable_columns(reader)
         trends = time_trends(columns, rows)
@@ -210,7 +235,7 @@ def _split(
                 f"The rows are not in the order of {listed(dates)}. Sort them to test on the future."
             )
     else:
-        split, rule = divide(rows, False, classes, identities[rows])
+        split, rule = divide(rows, False, classes, identities[rows], telling)
         for column in reader.table.columns:
             if (column is ids or ID_NAME.fullmatch(column.name)) and LEAST <= len(column.texts) < 0.9 * len(
                 values
@@ -219,11 +244,8 @@ def _split(
                     f"Rows that share a {column.name!r} are in both training and test. To test on new ones, "
                     f"give --split {column.name!r}."
                 )
-    if telling and (copies := np.isin(identities[split.test], identities[split.train]).sum()):
-        warnings.append(
-            f"The test set has {counted(copies, 'row')} that training has too. Remove the repeats."
-        )
-    return split, rule, [WARNING + warning for warning in warnings]
+    copies = copy_warnings(split, identities, "row") if telling else ()
+    return split, rule, [*(WARNING + warning for warning in warnings), *copies]
 
 
 def _readable_columns(reader: Reader) -> list[Parsed]:

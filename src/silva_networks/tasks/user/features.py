@@ -138,6 +138,11 @@ def parse_features(features: Sequence[Feature], reader: Reader, tell: Callable[[
             f"{listed((column.name for column in table.columns), 20)}. To predict without a column, leave "
             "its cells empty."
         )
+    if table.numbered and (widths := reader.earlier.get("widths")) and len(table.columns) not in widths:
+        tell(
+            f"{WARNING}{table.source} has {len(table.columns)} columns, and the training file had "
+            f"{widths[0]}. Without a header they are found by position, so check that none has moved."
+        )
     columns = [feature.parse(reader) for feature in features]
     for feature, parsed in zip(features, columns, strict=True):
         if feature.kind == "category" and (unseen := feature.codes(parsed) == 0).any():

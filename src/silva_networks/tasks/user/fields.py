@@ -23,7 +23,7 @@ from .arrays import Arrays, channels_first, find_layouts, from_channels_first, o
 from .checks import far_values
 from .field_scaling import Domain, Scaling
 from .options import DataOptions
-from .splits import RULES, Split, divide, divide_groups
+from .splits import RULES, Split, copy_warnings, divide, divide_groups
 from .stored import PREDICTOR, TEST_PREDICTIONS, npz_bytes, predictor_bytes
 
 _MODES = {1: 16, 2: 8, 3: 4}  # Along each axis, by the number of axes.
@@ -110,12 +110,16 @@ def _baselines(objective: _FieldError, train: Any, validation: Any, test: Any) -
     }
 
 
-def _split(arrays: Arrays, x: np.ndarray, y: np.ndarray, rule: str | None) -> tuple[Split, str]:
-    samples = np.arange(len(x))
-    classes = np.zeros(len(x))
+def _identities(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    pairs = zip(x, y, strict=True)
+    return np.array([zlib.crc32(a.tobytes()) << 31 ^ zlib.crc32(b.tobytes()) for a, b in pairs])
+
+
+def _split(arrays: Arrays, identities: np.ndarray, rule: str | None) -> tuple[Split, str]:
+    samples = np.arange(len(identities))
+    classes = np.zeros(len(identities))
     if rule is None or rule in RULES:
-        hashes = [zlib.crc32(a.tobytes()) << 31 ^ zlib.crc32(b.tobytes()) for a, b in zip(x, y, strict=True)]
-        return divide(samples, rule == "ordered", classes, np.array(hashes))
+        return divide(samples, rule == "ordered", classes, identities, telling=True)
     name = arrays.find(rule)
     groups = np.squeeze(arrays[name]) if name else np.empty(0)
     if groups.shape != samples.shape or len(set(groups)) < 3:
@@ -150,7 +154,8 @@ def fields(request: Request) -> Iterator[Experiment]:
         names = arrays.pair(options.input, options.target)
         x, y = (arrays[name] for name in names)
         layouts = find_layouts(x, y, options.channels)
-        split, rule = _split(arrays, x, y, options.split)
+        identities = _identities(x, y)
+        split, rule = _split(arrays, identities, options.split)
     inputs = Scaling.fit(names[0], layouts[0], x[split.train])
     outputs = Scaling.fit(names[1], layouts[1], y[split.train])
     parts = [(inputs.standardise(x[rows]), outputs.standardise(y[rows])) for rows in split]
@@ -164,6 +169,7 @@ def fields(request: Request) -> Iterator[Experiment]:
         *_describe("Input", inputs, x),
         *_describe("Target", outputs, y),
         split.note(rule),
+        *copy_warnings(split, identities, "sample"),
     ]
     if (train[1].isnan() > domain.masked(train[1].nan_to_num(), parts[0][0]).isnan()).any():
         notes.append("Where only some targets are NaN and their inputs are not, predictions have values.")

@@ -30,10 +30,12 @@ from .kinds import Parsed
 from .options import DataOptions
 from .reading import read_table
 from .scoring import TargetObjective, baselines, beside_truth, class_scores, picture
-from .splits import RULES
+from .splits import RULES, copy_warnings, row_hashes
 from .stored import PREDICTOR, TEST_PREDICTIONS, csv_text, predictor_bytes
 from .target import Target
 from .values import Reader
+
+_REFINEMENTS = 8  # Of a graph's hash: how many edges away a node still sees.
 
 
 class GraphModel(nn.Module):
@@ -164,6 +166,20 @@ def _add_node_inputs(
     )
 
 
+def _identities(collection: Collection, columns: Sequence[Parsed], directed: bool) -> np.ndarray:
+    """A Weisfeiler-Lehman hash of each graph: the same for copies, however their nodes are numbered."""
+    sources, targets = collection.edges.matrix(directed).nonzero()
+    hashes = partial(pd.util.hash_array, categorize=False)
+    colours = row_hashes(np.ones(len(collection.nodes)), columns)
+    for _ in range(_REFINEMENTS):
+        sums = hashes(colours)  # Hashed again, so that a node does not count as its own neighbour.
+        np.add.at(sums, targets, colours[sources])
+        colours = hashes(sums)
+    identities = np.zeros(len(collection.names), np.uint64)
+    np.add.at(identities, collection.graph_of_node, colours)
+    return identities
+
+
 def graphs(request: Request) -> Iterator[Experiment]:
     """The experiment of `silva train graphs`."""
     assert request.data is not None
@@ -207,6 +223,9 @@ def graphs(request: Request) -> Iterator[Experiment]:
 
     flow = "from source to target" if options.directed else "both ways (--directed overrides)"
     notes = [*collection.notes, f"Messages pass {flow}.", *examples.notes]
+    identities = _identities(collection, examples.columns, options.directed)[positions]
+    identities ^= pd.util.hash_array(examples.values)
+    notes += copy_warnings(examples.split, identities, "graph", tolerated=0.25)  # Small ones recur by nature.
     if unlisted := len(collection.names) - len(positions):
         notes.append(f"No row of targets for {counted(unlisted, 'graph')}: neither learnt nor scored.")
     experiment = Experiment(

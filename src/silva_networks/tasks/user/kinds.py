@@ -14,7 +14,8 @@ from .values import DATE, Numbers, Reader
 _FEW = 10  # Numbers and words with no more values than this, as 2, 3 and "4+", are categories.
 _NUMBERLIKE = r"(\PL{1,3}|\D{1,8} )?\d[\d\PL]*(\pL\D{0,3})?|\D{1,3}\d+[.,]\d+"
 ID_NAME = re.compile(r"(?i:(.*[\W_])?u{0,2}id|id[\W_].*|index|idx|unnamed: \d+)|.*[a-z](Id|ID)")
-TIME_NAME = re.compile(r"(?i)(^|[\W_])(t|time|step|period|second|minute|hour|day|week|month|year)s?$")
+_TIMES = "t|(date)?time(stamp)?|date|step|period|second|minute|hour|day|week|month|year"
+TIME_NAME = re.compile(rf"(?i)(^|[\W_])({_TIMES})s?$")
 
 
 @dataclass
@@ -98,11 +99,8 @@ def why_unfit(parsed: Parsed) -> str:
     if parsed.kind == "number" and len(column.texts) > len(values) / 2 and (values == values.round()).all():
         if ID_NAME.fullmatch(column.name):
             return "an id, by its name and values"
-        if (
-            len(values) >= _FEW
-            and (np.diff(np.sort(values)) == 1).all()
-            and not TIME_NAME.search(column.name)
-        ):
+        consecutive = len(values) >= _FEW and (np.diff(np.sort(values)) == 1).all()
+        if consecutive and not TIME_NAME.search(column.name):
             parsed.remark = (
                 "each whole number of a range occurs once; if they only name the rows, give --drop"
             )

@@ -203,8 +203,10 @@ def predict_file(
             raise TaskError(f"{out} exists, and is never overwritten. Remove it, or give another --out.")
     predictions = opened._predict(file, options, tell)
     content = npz_bytes(prediction=predictions) if suffix == ".npz" else csv_text(predictions).encode()
-    if out is None:
-        sys.stdout.buffer.write(content)
-    else:
+    if out is not None:
         write_atomically(out, content)
         tell(f"Wrote {len(predictions):,} predictions to {out}.")
+    elif hasattr(sys.stdout, "buffer"):  # UTF-8, whatever the console's encoding.
+        sys.stdout.buffer.write(content)
+    else:  # A notebook's output takes only text.
+        sys.stdout.write(content.decode())

@@ -78,11 +78,11 @@ class Reader:
     def __init__(self, table: Table, options: DataOptions, habits: dict[str, Any] | None = None) -> None:
         self.table = table
         self.options = options
-        self._earlier = dict(habits or {})
-        if self._earlier.get("separator") != table.separator:
-            self._earlier.pop("decimal", None)
-        marks = [*options.missing, *self._earlier.get("missing", ())]
-        numbers = [*as_numbers(options.missing), *self._earlier.get("sentinels", ())]
+        self.earlier = dict(habits or {})
+        if self.earlier.get("separator") != table.separator:
+            self.earlier.pop("decimal", None)
+        marks = [*options.missing, *self.earlier.get("missing", ())]
+        numbers = [*as_numbers(options.missing), *self.earlier.get("sentinels", ())]
         self.habits: dict[str, Any] = {"separator": table.separator, "missing": marks, "sentinels": numbers}
         self._marks = [fold(mark) + zeros for mark in marks for zeros in ("", ".0", ",0", ".00", ",00")]
         self.readings = cache(lambda column: parse_numbers(column.texts))
@@ -140,7 +140,7 @@ class Reader:
         choice = next(iter(own), getattr(self.options, option))
         if not choice and len(self._all_shown(shown)) == 1:
             (choice,) = self._all_shown(shown)
-        choice = choice or self._earlier.get(option)
+        choice = choice or self.earlier.get(option)
         if not choice and doubts.any():
             raise column.error(f"has the ambiguous {column.example(doubts)}. Give {_FLAGS[option]}.")
         self.habits[option] = choice or "point"
@@ -155,7 +155,7 @@ class Reader:
         day_first = unclear.any() and self._convention("dates", column, _date_orders, unclear) == "day-first"
         clock = f"clock {column.name}"  # 10.10.10 is a time among texts like 18.00.00.
         days = matches(texts, r"(0[1-9]|[12]\d)\.(0[1-9]|1[0-2])\.\d\d")
-        if clock in self._earlier or (matches(texts, _CLOCK).all() and 2 * days.sum() < len(days)):
+        if clock in self.earlier or (matches(texts, _CLOCK).all() and 2 * days.sum() < len(days)):
             self.habits[clock] = True
             texts = pc.replace_substring_regex(texts, "^" + _CLOCK, r"\1:\2:\3")
         for pattern, standard in (
