@@ -19,7 +19,8 @@ MODULES = {name: getattr(silva, name).__module__ for name in silva.__all__}
 
 
 def reference_page(name):
-    return f"reference/{MODULES[name].split('.')[1]}"
+    package = MODULES[name].split(".")[1]
+    return f"reference/{'solvers' if package == 'gradients' else package}"
 
 
 def reference_entry(name):

@@ -25,3 +25,8 @@ def test_the_mixed_models_gradient_reaches_its_first_point():
 def test_a_daes_parameters_are_recovered():
     names = example("dae_parameters")
     assert_close(names["main"](), names["TRUTH"], rtol=5e-3, atol=0)
+
+
+def test_a_cell_trained_on_short_strings_solves_long_ones():
+    names = example("depth_on_demand")
+    assert names["right_answers"](names["train"](), 20).mean() > 0.95

@@ -70,7 +70,9 @@ class Extrapolation(Picard):
         if self._mixer is None:
             self._mixer = Mixer(self._history, self._ridge)
             self._repelling = None
-            steps = max(min(steps, 0.4 * monitor.remaining), 2)  # The rate so far is that of plain steps.
+            steps = int(
+                max(min(steps, 0.4 * monitor.remaining), 2)
+            )  # The rate so far is that of plain steps.
         return cycle * int(np.clip(round(min(steps, 16) / cycle), 1, None))
 
     def advance(self, system: System, monitor: Monitor, x: Tensor, steps: int) -> tuple[Tensor, int]:
@@ -186,7 +188,7 @@ class _RepellingModes:
         new = np.broadcast_to(strides, (len(weights), *strides.shape))
         self._values = np.concatenate((self._values, new), 1)[:, -len(slots) - 1 :]
         self._jump = -(weights[:, None, slots] @ np.diff(self._values, axis=1))[:, 0]
-        return (self._values[:, -1] + self._jump >= 1).all(1)
+        return (self._values[:, -1] + self._jump).min(1) >= 1
 
     def jump(self, share: Floats) -> None:
         self._values = self._values / (self._values[:, -1] + share[:, None] * self._jump)[:, None]

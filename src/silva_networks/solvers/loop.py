@@ -117,7 +117,7 @@ class _Solve:
     def run_rest(self, plan: Iterator[Attempt], config: SolverConfig) -> None:
         if self.jumped.any() and self.criteria.budget is None and self.system.iteration is None:
             self._retrace_displaced_rows(config)
-        lowest_before = np.inf
+        lowest_before = np.full_like(self.lowest, np.inf)
         for attempt in plan:
             if self.is_final.all() or self.step == self.criteria.budget or self._cannot_restart():
                 break

@@ -24,7 +24,7 @@ class Samples:
         return values[:, 0] if values.shape[1] == 1 else values.max(1)
 
     def any(self, flags: Mask) -> Mask:
-        return flags.any(1)
+        return np.asarray(flags.any(1))
 
     def sum(self, values: Tensor) -> Tensor:
         """For a tensor with one entry a row along its first axis."""

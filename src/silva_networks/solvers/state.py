@@ -181,7 +181,7 @@ class Layout:
         """The norm of each block, as a tensor."""
         return self._reduce_blocks(matrix, _norm)
 
-    def expand_blocks(self, values: Floats) -> Tensor:
+    def expand_blocks(self, values: NDArray[Any]) -> Tensor:
         """Values for each block, as a tensor that broadcasts against a packed state."""
         on_device = torch.as_tensor(values, dtype=self.dtype, device=self.device)
         if values.shape[1] == 1:

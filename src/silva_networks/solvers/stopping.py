@@ -234,8 +234,7 @@ class Monitor:
                 other, output = system.recent[0]
             else:
                 other = fz
-                output = next((fx for x, fx in system.recent if x is fz and not system.is_indirect), None)
-                output = system.evaluate(other) if output is None else output
+                output = system.step(fz) if system.iteration is None else system.evaluate(fz)
             move, change = system.layout.block_norms(other - now.z, output - other - now.vector)
         error = now.residual * move / np.maximum(change - 0.25 * floor, _TINY)
         return system.samples.any((error > 10 * target) & (now.residual > floor))
@@ -244,11 +243,10 @@ class Monitor:
         waiting = self.open & ~self.converged
         if not waiting.any():
             return
-        if self.before is not None:
+        if self.before is not None and fall is not None:
             # A block at the front of a spreading signal keeps its relative residual, so the total counts too.
-            rate = np.fmax(fall, np.log(self.before.total / self.now.total)) / (
-                self.now.step - self.before.step
-            )
+            fall = np.fmax(fall, np.log(self.before.total / self.now.total))
+            rate = fall / (self.now.step - self.before.step)
         elif self.now.step:  # After a head start, from a relative residual of about 1.
             rate = -np.log(self.now.total / self._system.samples.norm(self.now.size)) / self.now.step
         else:

@@ -89,7 +89,7 @@ class NodeObjective(TargetObjective):
         heads = model.heads(data._replace(known=data.known[shown], answers=data.answers[shown]), slice(None))
         errors = [_error(head, data.answers[asked]) for head in heads[:, data.known[asked]]]
         loss = torch.stack(errors).sum()
-        if model.training and getattr(self, "consistency", 0):
+        if model.training and vars(self).get("consistency"):
             scores = torch.tensordot(model.mixture, components, 1)
             wanted = _pseudo_labels(scores, torch.cat((data.answers, validation_answers)))
             disagreement = (heads.mT.contiguous().softmax(1) - wanted).square().sum()
