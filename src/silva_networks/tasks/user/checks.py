@@ -47,7 +47,7 @@ def far_value_warnings(inputs: Sequence[Parsed], target: Parsed | None = None) -
         if parsed.kind == "number" and not (parsed.values <= 0).any():  # Kilograms among grams.
             far |= far_values(np.log(parsed.values), limits=(3, 3))
         # Rare and scattered, they are a heavy tail and no mark. In an input they are softened enough.
-        is_tail = parsed is not target and far.mean() < 1e-3 and len(np.unique(parsed.values[far])) > 3
+        is_tail = parsed is not target and far.mean() < 1e-3 and len(np.unique(parsed.values[far])) > 1
         if far.any() and not is_tail:
             masks[parsed.column] = far
     affected = list(masks)
