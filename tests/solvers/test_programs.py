@@ -159,3 +159,30 @@ def test_bad_programs(change, message):
     operands = {"P": torch.eye(2), "q": torch.ones(2), "A": torch.eye(2), "lower": 0, "upper": 1}
     with pytest.raises(ValueError, match=message):
         solve_qp(**operands | change)
+
+
+@pytest.mark.parametrize("far", [1e15, 1e20, 1e30, 1e308])
+def test_a_huge_bound_costs_no_accuracy(far):
+    A = torch.tensor([[1.0, 0], [0, 1], [1, 1]])
+    lower, upper = torch.tensor([0, 0, -far]), torch.tensor([far, far, 1])
+    z = solve_qp(torch.zeros(2, 2), torch.tensor([1.0, -1]), A, lower, upper).z
+    assert_close(z, torch.tensor([0.0, 1]))
+
+
+def test_a_huge_bound_still_binds():
+    upper = torch.tensor([1e12], requires_grad=True)
+    z = solve_qp(torch.zeros(1, 1), torch.tensor([[-1.0], [1]]), torch.eye(1), 2.0, upper).z
+    assert_close(z, torch.tensor([[1e12], [2]]))
+    assert_close(torch.autograd.grad(z.sum(), upper)[0], torch.ones(1))
+
+
+def test_a_violation_does_not_hide_in_a_huge_solution():
+    """The constraints contradict each other, and the cost falls along a ray."""
+    A = torch.tensor(
+        [[2.0, 2, 0, -2], [-2, 0, 1, 0], [1, 2, -2, -1], [-1, 2, -1, 0], [1, 0, 2, 2], [2, 2, -1, 0]]
+    )
+    lower, upper = torch.tensor([-INF, -INF, -INF, -1, -3, 1]), torch.tensor([2, -1, 2, INF, -3, 2])
+    rows, columns = torch.tensor([10, 1e3, 0.1, 100, 0.01, 1]), torch.tensor([100, 1e-3, 1e-3, 0.1])
+    q = torch.tensor([1, 1, 0, -2]) * columns
+    with pytest.raises(ConvergenceError, match="infeasible"):
+        solve_qp(torch.zeros(4, 4), q, rows[:, None] * A * columns, lower * rows, upper * rows)

@@ -78,6 +78,8 @@ def test_hard_starts(g, start, root, dtype):
         (lambda z: z**2 + 1, 0.3),
         (lambda z: z * 0 + 1, 0),
         (lambda z: (-(z**2)).exp(), 1e-3),
+        (torch.exp, 0),
+        (lambda z: (-3 * z).exp(), 1),
         (lambda z: 1 / (z - 1), 1 + 1e-6),
         (lambda z: 1e12 * (z - 1).abs() + 1e7, 2),
         (lambda z: z + torch.where(z < 0, -0.5, 0.5), 2),

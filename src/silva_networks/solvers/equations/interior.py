@@ -20,6 +20,7 @@ _POLISH_ROUNDS = 4
 _PATIENCE = 30
 _MOST_STEPS = 300
 _TO_BOUNDARY = 0.995
+_INFEASIBLE = 1e-7  # The least relative violation that is not put down to rounding.
 
 
 class _Iterate(NamedTuple):
@@ -127,6 +128,16 @@ class InteriorPoint:
             program = self._program.take(rows)
             self.progress.finish(rows[_is_unbounded(program)], UNBOUNDED)
             self.progress.finish(rows[_is_infeasible(program)], INFEASIBLE)
+        if len(rows := self._doubtful_rows()):
+            self.progress.finish(rows[_is_infeasible(self._program.take(rows))], INFEASIBLE)
+
+    def _doubtful_rows(self) -> Tensor:
+        """Those solved only thanks to z's size. Far enough along a ray, any violation looks like rounding."""
+        _, q, A, lower, upper = self._program
+        values = times(A, self.progress.z[:, : q.shape[1]])
+        allowed = values.clamp(lower, upper)
+        is_violated = ((values - allowed).abs() > _INFEASIBLE * (1 + allowed.abs())).any(1)
+        return (is_violated & (self.progress.codes == CONVERGED)).nonzero()[:, 0]
 
     def _search(self) -> Steps:
         progress = self.progress
@@ -219,7 +230,7 @@ def _is_infeasible(program: Program) -> Tensor:
     is_shift = torch.cat((torch.zeros_like(q), torch.ones_like(lower)), 1)
     shifted = torch.cat((A, torch.diag_embed(torch.ones_like(lower))), 2)
     solution = _solve_auxiliary(Program(torch.diag_embed(is_shift), 0 * is_shift, shifted, lower, upper))
-    return largest(solution * is_shift) > 1e-7 * (1 + largest(solution))
+    return largest(solution * is_shift) > _INFEASIBLE * (1 + largest(solution))
 
 
 def _is_unbounded(program: Program) -> Tensor:

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from ...gradients.jacobian import Jacobian
-from ..result import INFEASIBLE, MAX_ITER, SINGULAR, SolveRecord
+from ..result import CONVERGED, INFEASIBLE, MAX_ITER, SINGULAR, SolveRecord
 from .interior import InteriorPoint
-from .kkt import Program, Scaling, Solve, proximal_solver, refine
+from .kkt import Program, Scaling, Solve, proximal_solver, refine, times
 from .progress import Progress, Steps
 from .projection import Projection
+
+# A bound beyond this mostly means none, as 1e20 does. As the solution's scale it would drown the others.
+_FAR = 1e8
 
 
 class ProgramSearch:
@@ -54,20 +57,34 @@ class ProgramSearch:
         if not len(rows):
             return
         program = Program(*(part.expand(len(rows), *part.shape[1:]) for part in self._program.take(rows)))
-        self._scaling = Scaling.of(program)
-        self._scaled = self._scaling.apply(program)
+        limit = torch.full_like(program.q[:, :1], _FAR)
+        yield from self._interior_steps(program, limit)
+        if (needs_all := progress.codes[rows] == MAX_ITER).any():
+            yield from self._interior_steps(program, limit.masked_fill(needs_all[:, None], torch.inf))
+
+    def _interior_steps(self, program: Program, limit: Tensor) -> Steps:
+        """Solves without the bounds beyond ±`limit`. A sample that turns out to need them stays open."""
+        relaxed = program._replace(
+            lower=program.lower.masked_fill(program.lower < -limit, -torch.inf),
+            upper=program.upper.masked_fill(program.upper > limit, torch.inf),
+        )
+        self._scaling = Scaling.of(relaxed)
+        self._scaled = self._scaling.apply(relaxed)
         method = InteriorPoint(self._scaled, self._tol)
         for _ in method.steps():
-            self._adopt(method, rows)
+            self._adopt(method, program, relaxed)
             yield
-        self._adopt(method, rows)
-        progress.evaluations += method.progress.evaluations
+        self._adopt(method, program, relaxed)
+        self.progress.evaluations += method.progress.evaluations
 
-    def _adopt(self, method: InteriorPoint, rows: Tensor) -> None:
+    def _adopt(self, method: InteriorPoint, program: Program, relaxed: Program) -> None:
+        rows = self._hard
         found = method.progress
-        self.progress.note(rows, found.z * self._scaling.unknowns, found.errors)
-        is_new = found.codes != self.progress.codes[rows]
-        self.progress.finish(rows[is_new], found.codes[is_new])
+        unknowns = found.z * self._scaling.unknowns
+        self.progress.note(rows, unknowns, found.errors)
+        codes = found.codes.masked_fill(_needs_bounds(program, relaxed, unknowns, found.codes), MAX_ITER)
+        is_new = codes != self.progress.codes[rows]
+        self.progress.finish(rows[is_new], codes[is_new])
         # An equality counts as the bound that its multiplier pushes against.
         dual = found.z[:, self._program.q.shape[1] :]
         self.sides[rows] = torch.where(dual < 0, -method.sides.abs(), method.sides)
@@ -105,6 +122,16 @@ class ProgramSearch:
     @cached_property
     def _proximal(self) -> Solve:
         return proximal_solver(self._scaled, self.sides[self._hard] != 0)
+
+
+def _needs_bounds(program: Program, relaxed: Program, unknowns: Tensor, codes: Tensor) -> Tensor:
+    """The samples whose result on `relaxed` does not hold for `program`."""
+    is_relaxed = ((relaxed.lower != program.lower) | (relaxed.upper != program.upper)).any(1)
+    if not is_relaxed.any():
+        return is_relaxed
+    values = times(program.A, unknowns[:, : program.q.shape[1]])
+    is_within = (values.clamp(program.lower, program.upper) == values.clamp(*relaxed[-2:])).all(1)
+    return is_relaxed & (codes != INFEASIBLE) & ~(is_within & (codes == CONVERGED))
 
 
 def _check_values(program: Program) -> None:

@@ -136,9 +136,10 @@ class Search:
     def _refuse_underflow(self, last: Newton, function: Product) -> None:
         """exp(−z) is zero in floating point, and has no root. Where an equation has gone flat at zero, the
         edge of that plateau shows whether it came there by underflow."""
-        if not (is_zero := last.here.value == 0).any():
+        finfo = torch.finfo(last.here.value.dtype)
+        if not (is_zero := last.here.value.abs() < finfo.tiny).any():
             return
-        is_flat = is_zero & (last.jacobian.terms(torch.ones_like(last.here.z)) == 0)
+        is_flat = is_zero & (last.jacobian.terms(torch.ones_like(last.here.z)) < finfo.tiny / finfo.eps)
         if not is_flat.any():
             return
         outside = self._start[last.rows]
@@ -151,6 +152,5 @@ class Search:
             outside = torch.where(is_outside, middle, outside)
             inside = torch.where(is_outside, inside, middle)
             edge = torch.where(is_outside, values, edge)
-        finfo = torch.finfo(edge.dtype)
         is_lost = ((edge > 0) & (edge < finfo.tiny / finfo.eps)).any(1) & inside.any(1)
         self.progress.finish(last.rows[is_lost], DIVERGED)
