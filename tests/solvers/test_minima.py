@@ -166,6 +166,14 @@ def test_another_solvers_minimum_is_checked(prox, max_iter):
         minimize(torch.cos, torch.zeros(()), SolverConfig(max_iter=0), prox=prox)
 
 
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_maximum_on_a_bound_is_left_whichever_slope_autograd_gives_there(side):
+    z = minimize(torch.cos, torch.zeros(()), prox=lambda v, step: side * (side * v).relu().clamp_max(4)).z
+    close(z, side * torch.pi)
+    with pytest.raises(ConvergenceError):
+        minimize(torch.cos, torch.zeros(()), SolverConfig(max_iter=0), prox=lambda v, step: v.relu())
+
+
 def test_bad_calls():
     with pytest.raises(ValueError, match="one for each sample"):
         minimize(lambda z: z.sum(0), torch.ones(2, 3))

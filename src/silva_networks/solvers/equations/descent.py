@@ -135,9 +135,25 @@ class Descent:
     def _curvature(self) -> Curvature:
         prox = self._objective.prox
         step = self._objective.step
-        projection = prox and Linearization(lambda u: prox(u, step), self._point.u)
-        build = dense_curvature if self._options.is_dense(self._point.u) else krylov_curvature
-        return build(self.here, projection, step, self._options.eps)
+        u = self._beside_kinks()
+        here = self.here if u is self._point.u else Linearization(self._objective.equations, u)
+        projection = prox and Linearization(lambda u: prox(u, step), u)
+        build = dense_curvature if self._options.is_dense(u) else krylov_curvature
+        return build(here, projection, step, self._options.eps)
+
+    def _beside_kinks(self) -> Tensor:
+        """u, moved just inside each bound that it touches without pushing. On the bound itself autograd may
+        give either slope, and that of the outside would hide the way off a maximum."""
+        prox = self._objective.prox
+        step = self._objective.step
+        u = self._point.u
+        if prox is None or not (is_free := u == self._point.z).any():
+            return u
+        finfo = torch.finfo(u.dtype)
+        nudge = is_free * (finfo.eps * u.abs() + finfo.tiny)
+        can_rise, can_fall = (prox(beside, step) != u for beside in (u + nudge, u - nudge))
+        inward = nudge * (can_rise.int() - can_fall.int())
+        return u + inward if inward.any() else u
 
     def _noise(self, trial: _Point) -> Tensor:
         """How much of a change in the objective may be rounding."""
