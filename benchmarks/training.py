@@ -45,6 +45,9 @@ BEST = {
     "mnist": Setting(6, 3, 1),
     "transformer": Setting(4, 1, 0),
     "parity": Setting(8, 3, 0),
+    "graphs": Setting(8, 3, 0),
+    "cifar": Setting(12, 1, 0),
+    "two-scale": Setting(12, 3, 0),
 }
 
 
@@ -88,7 +91,10 @@ class TorchDEQ:
         self.deq = load_peer("torchdeq").get_deq(**options)
 
     def __call__(self, start, args, _sample_index):
-        if isinstance(start, tuple):
+        if isinstance(start, tuple) and not self.setting.gradient:  # Its implicit gradient takes no tuple.
+            flat, cell, unflatten = self._flattened(start, args)
+            z = unflatten(self.deq(cell, flat)[0][-1])
+        elif isinstance(start, tuple):
             z = tuple(self.deq(lambda *z: self.cell(z, *args), start)[0][-1])
         else:
             z = self.deq(lambda z: self.cell(z, *args), start)[0][-1]
@@ -102,14 +108,24 @@ class TorchDEQ:
         depth = self.setting.steps + max(self.setting.gradient, 1)
         return {"own_score": score(run.network, run.validation_set, depth)[0]}
 
+    def _flattened(self, state, args):
+        """The state as a matrix with a row for each sample, the cell on such matrices, and the way back."""
+        parts, structure = pytree.tree_flatten(state)
+
+        def flatten(state):
+            return torch.cat([part.flatten(1) for part in pytree.tree_leaves(state)], 1)
+
+        def unflatten(flat):
+            pieces = flat.split([part[0].numel() for part in parts], 1)
+            return pytree.tree_unflatten(list(map(torch.Tensor.reshape_as, pieces, parts)), structure)
+
+        return flatten(state), lambda flat: flatten(self.cell(unflatten(flat), *args)), unflatten
+
     def _penalty(self, z, args):
-        parts, structure = pytree.tree_flatten(z)
-        flat = torch.cat([part.detach().flatten() for part in parts]).requires_grad_()
-        pieces = flat.split([part.numel() for part in parts])
-        state = pytree.tree_unflatten([a.view_as(b) for a, b in zip(pieces, parts, strict=True)], structure)
+        flat, cell, _ = self._flattened(z, args)
+        flat = flat.detach().requires_grad_()
         with sdpa_kernel(SDPBackend.MATH):  # Fused attention has no second derivative.
-            fz = torch.cat([part.flatten() for part in pytree.tree_leaves(self.cell(state, *args))])
-        return load_peer("torchdeq.loss").jac_reg(fz, flat)
+            return load_peer("torchdeq.loss").jac_reg(cell(flat), flat)
 
 
 def _squares(z, sample_index):
