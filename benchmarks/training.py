@@ -45,9 +45,9 @@ BEST = {
     "mnist": Setting(6, 3, 1),
     "transformer": Setting(4, 1, 0),
     "parity": Setting(8, 3, 0),
-    "graphs": Setting(8, 3, 0),
+    "graphs": Setting(12, 5, 0),
     "cifar": Setting(12, 1, 0),
-    "two-scale": Setting(12, 3, 0),
+    "two-scale": Setting(12, 1, 0),
 }
 
 
