@@ -185,17 +185,12 @@ class Task:
         dtypes = [part.dtype for part in self.layout.parts(output)]
         if dtypes == [part.dtype for part in given]:
             return
-        start = self.layout.join(
-            [p.to(torch.promote_types(p.dtype, d)) for p, d in zip(given, dtypes, strict=True)]
-        )
-        self.problem = replace(self.problem, start=start)
-        self.layout = self._layout_of(start)
-        self.layout.set_precision(
-            [
-                p.dtype if not (d.is_floating_point or d.is_complex) else d
-                for p, d in zip(given, dtypes, strict=True)
-            ]
-        )
+        pairs = list(zip(given, dtypes, strict=True))
+        widened = [part.to(torch.promote_types(part.dtype, dtype)) for part, dtype in pairs]
+        self.problem = replace(self.problem, start=self.layout.join(widened))
+        self.layout = self._layout_of(self.problem.start)
+        if all(dtype.is_floating_point or dtype.is_complex for dtype in dtypes):
+            self.layout.set_precision(dtypes)
 
     def _verify(self, freezer: Freezer, first_output: State, tracks_steps: bool) -> None:
         """Calls the map twice at one state: without autograd, as the steps do, and as the caller has it.
@@ -205,9 +200,8 @@ class Task:
         """
         layout = self.layout
         start, first = self._first_steps[0]
-        is_on_the_way = (
-            self.config.solver in ("auto", "picard") and self.config.alpha == 1 and self.config.max_iter != 0
-        )
+        config = self.config
+        is_on_the_way = config.solver in ("auto", "picard") and config.alpha == 1 and config.max_iter != 0
         first = first.clone()  # The next call may overwrite it.
         point = first if is_on_the_way else start
         state = layout.unpack(point.detach())
@@ -217,19 +211,17 @@ class Task:
         repeat = freezer.wrap(self.problem.map)
         again = repeat(state, *self.problem.args)
         self._calls += 2
-        addresses = [
-            part.data_ptr() for result in (first_output, output, again) for part in layout.parts(result)
-        ]
-        count = len(addresses) // 3
+        earlier = {part.data_ptr() for part in (*layout.parts(first_output), *layout.parts(output))}
         freezer.reuses_output = any(
-            address and address in addresses[: 2 * count] for address in addresses[2 * count :]
+            part.numel() and part.data_ptr() in earlier for part in layout.parts(again)
         )
         packed = layout.pack(again).detach()
         if self._differ(value, packed):
-            gap = (packed - value).norm()
+            # A third call tells a map that autograd changes from one that changes by itself.
+            gap = (packed - value).nan_to_num(0.0).norm()
             value = packed.clone()
             third = layout.pack(repeat(state, *self.problem.args)).detach()
-            self._repeats = bool((third - value).norm() <= 0.01 * gap)
+            self._repeats = bool((third - value).nan_to_num(0.0).norm() <= 0.01 * gap)
             self._calls += 1
             freezer.needs_autograd = self._repeats and torch.is_grad_enabled()
         self._first_steps = [(start, first)]
