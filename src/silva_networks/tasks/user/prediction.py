@@ -178,7 +178,7 @@ def load_run(
         After `silva train table --data houses.csv --target price --out runs/houses`:
 
         >>> run = load_run("runs/houses")  # doctest: +SKIP
-        >>> run.record["metrics"]["test_rmse"]  # doctest: +SKIP
+        >>> scores = run.record["metrics"]  # doctest: +SKIP
         >>> run.predict("new-houses.csv")  # doctest: +SKIP
     """
     path = Path(path)
