@@ -232,12 +232,51 @@ def test_activation_checkpointing_changes_nothing(reentrant):
         return call(layer, x) + call(layer, 2 * x)
 
     def checkpointed(layer, x):
-        if reentrant:
-            return checkpoint(twice, layer, x, use_reentrant=True)
-        return sum(checkpoint(call, layer, value, use_reentrant=False) for value in (x, 2 * x))
+        return sum(checkpoint(call, layer, value, use_reentrant=reentrant) for value in (x, 2 * x))
 
     layer = DEQLayer(Cell(middle=nn.Dropout(0.1)), PRESET)
     torch.testing.assert_close(train(copy.deepcopy(layer), forward=checkpointed), train(layer, forward=twice))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_repeats_its_steps_after_another_backward_pass(reentrant):
+    def overlapping(forward):
+        def both(layer, x):
+            first, second = forward(layer, x), forward(layer, 2 * x)
+            first.mean().backward()
+            return second
+
+        return both
+
+    layer = DEQLayer(Cell(), PRESET)
+    checkpointed = overlapping(lambda layer, x: checkpoint(call, layer, x, use_reentrant=reentrant))
+    expected = train(copy.deepcopy(layer), forward=overlapping(call))
+    torch.testing.assert_close(train(layer, forward=checkpointed), expected)
+
+
+def test_padding_at_minus_infinity_trains_as_if_it_were_absent():
+    class Belief(Cell):
+        def forward(self, z, x):
+            padding = z.shape[1] - 16
+            logits = F.pad(self.linear(z[:, :16].exp()) + x, (0, padding), value=-torch.inf)
+            return logits.log_softmax(1)
+
+    def padded(layer, x):
+        return layer(F.pad(torch.zeros_like(x), (0, 2), value=-torch.inf), x)[:, :16]
+
+    def unpadded(layer, x):  # Finding the padding takes one step.
+        return layer(layer.transition(torch.zeros_like(x), x).detach(), x)
+
+    layer = DEQLayer(Belief(), PRESET)
+    torch.testing.assert_close(train(copy.deepcopy(layer), forward=padded), train(layer, forward=unpadded))
+
+
+@pytest.mark.parametrize("garbage", [torch.nan, 1e30, -1])
+def test_an_uninitialised_buffer_starts_afresh(garbage):
+    layer = DEQLayer(Cell(), PRESET)
+    expected = train(copy.deepcopy(layer), range(2))
+    layer.training_state.fill_(garbage)
+    assert torch.equal(train(layer, range(2)), expected)
 
 
 def test_dropout_keeps_one_mask_and_batch_norm_updates_once():

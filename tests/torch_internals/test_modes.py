@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from silva_networks._torch import modes
 
@@ -69,3 +70,15 @@ def test_an_exported_assertion_is_checked_on_each_input():
     program = torch.export.export(Positive(), (torch.ones(2),)).module()
     with pytest.raises(RuntimeError, match="must be positive"):
         program(-torch.ones(2))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoints_recomputation_is_noticed(reentrant):
+    seen = []
+
+    def f(x):
+        seen.append(modes.is_in_backward())
+        return x.sin()
+
+    checkpoint(f, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
+    assert seen == [False, True]

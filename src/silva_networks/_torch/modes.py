@@ -1,7 +1,7 @@
 """What PyTorch is doing to the code that runs now, for fast paths that must then stand aside.
 
-PyTorch has no public way to ask whether `torch.func` or forward-mode autograd is active, or to read a
-value beneath their wrappers.
+PyTorch has no public way to ask whether `torch.func`, forward-mode autograd or a backward pass is active,
+or to read a value beneath their wrappers.
 """
 
 from __future__ import annotations
@@ -38,6 +38,12 @@ def is_transformed() -> bool:
     """Whether this runs under `torch.func`, forward-mode autograd or `torch.export`. These allow
     only ordinary operations: no `out=`, no hand-written backward, no branch on a tensor's value."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or is_exporting()
+
+
+def is_in_backward() -> bool:
+    """Whether a backward pass is running this code, as it does when it recomputes a checkpointed segment.
+    `torch.utils.checkpoint` asks in the same way."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch.modes import is_in_backward
 from ..gradients.training import Training, TrainingState
 from ..solvers.config import SolverConfig, resolve_config
 from ..solvers.problem import Problem
@@ -25,6 +26,9 @@ class EquilibriumModule(nn.Module):
 
     # Whether training can make the map diverge, so that `SolverConfig.for_training()` must penalise it.
     _is_unconstrained = False
+    # What the last forward pass read. Activation checkpointing must repeat its steps, even if another
+    # backward pass has changed the buffer since.
+    _state_in_use: TrainingState | None = None
 
     def __init__(self, config: SolverConfig | None) -> None:
         super().__init__()
@@ -49,7 +53,9 @@ class EquilibriumModule(nn.Module):
         def save(state: TrainingState) -> None:
             buffer.copy_(torch.tensor(state))
 
-        return Training(TrainingState(*buffer.tolist()), save, self._is_unconstrained)
+        if self._state_in_use is None or not is_in_backward():
+            self._state_in_use = TrainingState.read(buffer)
+        return Training(self._state_in_use, save, self._is_unconstrained)
 
     def _training_buffer(self) -> Tensor:
         if not hasattr(self, _STATE):

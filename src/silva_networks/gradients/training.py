@@ -74,6 +74,14 @@ class TrainingState(NamedTuple):
     unconverged: float = 0
     is_pure: float = 0
 
+    @staticmethod
+    def read(buffer: Tensor) -> TrainingState:
+        """A buffer that holds no state, as after `Module.to_empty`, starts afresh."""
+        state = TrainingState(*buffer.tolist())
+        limits = (_PROBE_EVERY, 2**16, 2 * _HIGHEST_RATE, 2, 2)
+        is_valid = all(0 <= value < limit for value, limit in zip(state, limits, strict=True))
+        return state if is_valid else TrainingState()
+
 
 @dataclass
 class Training(GradientMode):
@@ -119,6 +127,14 @@ class Training(GradientMode):
     def _take_plain_steps(self, task: Task, budget: int) -> tuple[Tensor, SolveRecord]:
         if self._is_probe or self.state.is_pure != 1:
             self._inspect(task)
+        state = self.state
+        z, record = self._run(task, budget)
+        if NON_FINITE in record._codes and task.pin_infinities():
+            self.state = state
+            return self._run(task, budget)
+        return z, record
+
+    def _run(self, task: Task, budget: int) -> tuple[Tensor, SolveRecord]:
         steps = _Steps(task)
         if self._is_probe:
             z = self._probe(steps, budget)

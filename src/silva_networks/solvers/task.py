@@ -124,10 +124,38 @@ class Task:
                 return iterate(system, solver, self.config, self.criteria, keep_at)
         can_shrink = can_shrink and not keep_at and not (self.freezer and self.freezer.has_effects)
         outcome = iterate(self._system(can_shrink, records), solver, self.config, self.criteria, keep_at)
-        if NON_FINITE in outcome.record._codes and not self.problem.trusted and self._pin_infinities():
+        if NON_FINITE in outcome.record._codes and self.pin_infinities():
             outcome = iterate(self._system(False, records), solver, self.config, self.criteria, keep_at)
         self._mark_unrepeatable(outcome.record)
         return outcome
+
+    def pin_infinities(self) -> bool:
+        """Restates the problem without the entries that stay infinite, as padding in the log domain does.
+
+        Infinities may also be just a start, as for shortest paths, so plain steps run until they have
+        stopped changing. Returns whether the start or the first step had any.
+        """
+        if self.problem.trusted:
+            return False
+        function = self.function
+        start = self.layout.pack(self.problem.start)
+        with torch.no_grad():
+            z = function(start)
+            if not (start.isinf() | z.isneginf()).any():
+                return False
+            previous = start
+            for _ in range(z.shape[1] + 1):
+                if torch.equal(previous.isinf(), z.isinf()):
+                    break
+                previous = z
+                z = function(z)
+        self.problem = replace(
+            self.problem, start=self.layout.unpack(z), iteration=None, adjoint=None, linear=None
+        )
+        self._first_steps = []
+        if (pinned := z.isneginf() | (z.isinf() & start.isinf())).any():
+            self.layout.pin(torch.where(pinned, z, 0))
+        return True
 
     def lifted(self, rows: Tensor) -> Tensor:
         """An outcome's rows as the packed state that the caller's transforms see."""
@@ -246,31 +274,6 @@ class Task:
             system.recent.extend(self._first_steps)
         self._first_steps = []
         return system
-
-    def _pin_infinities(self) -> bool:
-        """Restates the problem without the entries that stay infinite, as padding in the log domain does.
-
-        Infinities may also be just a start, as for shortest paths, so plain steps run until they have
-        stopped changing. Returns whether the start or the first step had any.
-        """
-        function = self.function
-        start = self.layout.pack(self.problem.start)
-        with torch.no_grad():
-            z = function(start)
-            if not (start.isinf() | z.isneginf()).any():
-                return False
-            previous = start
-            for _ in range(z.shape[1] + 1):
-                if torch.equal(previous.isinf(), z.isinf()):
-                    break
-                previous = z
-                z = function(z)
-        self.problem = replace(
-            self.problem, start=self.layout.unpack(z), iteration=None, adjoint=None, linear=None
-        )
-        if (pinned := z.isneginf() | (z.isinf() & start.isinf())).any():
-            self.layout.pin(torch.where(pinned, z, 0))
-        return True
 
     def _lowered(self, transforms: Transforms) -> Problem:
         """The problem on ordinary rows."""
