@@ -200,7 +200,9 @@ class _Steps:
     """
 
     def __init__(self, task: Task) -> None:
+        assert task.config.train_tol is not None
         self.config = task.config
+        self._tol = task.config.train_tol
         self._function = task.function
         self._layout = task.layout
         eps = max(task.layout.eps, torch.finfo(task.autocast).eps if task.autocast else 0)
@@ -237,7 +239,7 @@ class _Steps:
         while self.count < limit:
             self.advance(1)
             size, gap, change = self.norms()
-            allowed = self.config.train_tol * size * (1 - min(change / (gap or 1), _SLOWEST_RATE))
+            allowed = self._tol * size * (1 - min(change / (gap or 1), _SLOWEST_RATE))
             if not allowed < change < _BLOW_UP * self._first_residual:
                 return self.count - 1
         return limit
@@ -257,7 +259,7 @@ class _Steps:
         size, change = map(samples.norm, to_host(rows))
         residuals = change / (size + 1e-300)
         rate = min(rate, _SLOWEST_RATE)
-        is_close = residuals * rate <= 2 * self.config.train_tol * (1 - rate)
+        is_close = residuals * rate <= 2 * self._tol * (1 - rate)
         codes = np.where(is_close, CONVERGED, np.where(np.isfinite(change), MAX_ITER, NON_FINITE))
         per_sample = map(samples.of_rows, (codes, np.full(len(codes), self.count), residuals))
         return SolveRecord(

@@ -194,7 +194,7 @@ def refine(
     P, _, A, *_ = program
     y = y * active
     size = largest(a, b * active).clamp_min(1e-300)
-    previous = torch.inf
+    previous: Tensor | float = torch.inf
     for left in reversed(range(_REFINEMENTS + 1)):
         gradient = a - times(P, z) - times(A.mT, y)
         violation = (b - times(A, z)) * active

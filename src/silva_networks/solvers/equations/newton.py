@@ -82,6 +82,9 @@ class Newton:
     it began far from the root.
     """
 
+    _step: Tensor
+    _excess: Tensor
+
     def __init__(
         self,
         function: Product,
