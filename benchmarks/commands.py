@@ -1,5 +1,6 @@
 """Import time and the `silva` command, each from the start of a new process to its end."""
 
+import resource
 import statistics
 import subprocess
 import sys
@@ -9,23 +10,31 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pandas as pd
+import torch
 from sklearn.datasets import make_classification
 
 _SILVA = (sys.executable, "-m", "silva_networks")
 _IMPORT = """
 import time, torch
-start = time.perf_counter()
+clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+start = clock()
 import silva_networks
 {}
-print(time.perf_counter() - start)
+print(clock() - start)
 """
+
+
+def _clock():
+    """Like `measure.clock`, for the processes that we start."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime if torch.get_num_threads() == 1 else time.perf_counter()
 
 
 def _run(*command, folder=None):
     """The seconds that a command takes, and what it prints."""
-    start = time.perf_counter()
+    start = _clock()
     output = subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout
-    return time.perf_counter() - start, output
+    return _clock() - start, output
 
 
 def import_time(statement):

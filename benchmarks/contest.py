@@ -1,10 +1,10 @@
 """One row of results: our default against a peer's fastest setting at equal accuracy."""
 
 from functools import cache
+from math import inf
 
-import measure
+import store
 from measure import ALLOWED_ERROR, race, relative_error, search
-from store import cached
 
 
 def errors_from(truth, slack=1):
@@ -20,23 +20,16 @@ def errors_from(truth, slack=1):
     return error_of
 
 
-def _ranked(key, names, tighter, prepare, error_of, allowed, patience):
-    """The names of the best settings, the fastest first, and a trial of that one. The ranking is cached,
-    and stands while its winner is as accurate as it was."""
-    best = []
-
-    def find():
-        best[:] = search(names, prepare, error_of, allowed, patience, tighter)
-        return [(trial.name, trial.error) for trial in best]
-
-    def stands(ranking):
-        for name, error in ranking[:1]:
-            best[:] = search([name], prepare, error_of, allowed, 2 * patience)
-            return best and best[0].error <= (allowed if error <= allowed else 2 * error)
-        return True
-
-    ranking = cached((key, names, tighter, measure.device.type), find, stands)
-    return [name for name, _ in ranking], best[0] if best else None
+def _reused(row, prepare, error_of, allowed, patience):
+    """A list of one trial, of the stored setting. Empty if there is none or it has lost its accuracy."""
+    if "setting" not in row:
+        return []
+    limit = allowed if row["accurate"] else max(allowed, 2 * (row["peer_error"] or inf))
+    try:
+        trials = search([row["setting"]], prepare, error_of, allowed, 2 * patience)
+    except KeyError:  # The setting is no longer offered.
+        return []
+    return [trial for trial in trials if trial.error <= limit]
 
 
 def contest(
@@ -45,16 +38,18 @@ def contest(
     """The row, and the names of the peer's best settings.
 
     Args:
-        key: Names the problem in the cache.
+        key: The row's. The setting stored under it spares the search.
         ours, error: Our function, and how wrong it is. A peer may be three times as wrong.
         names: Of the settings to search.
         prepare: Gives the peer's function for a name. This is not timed.
         tighter, patience: As in `search`.
     """
     allowed, prepare = max(allowed, 3 * error), cache(prepare)
-    names, winner = _ranked(key, names, tighter, prepare, error_of, allowed, patience)
-    if not names:
-        return {"ms": 1e3 * race(ours, budget=budget)[0], "error": error}, names
+    trials = _reused(store.earlier.get(key, {}), prepare, error_of, allowed, patience)
+    trials = trials or search(names, prepare, error_of, allowed, patience, tighter)
+    if not trials:
+        return {"ms": 1e3 * race(ours, budget=budget)[0], "error": error}, []
+    winner = trials[0]
     if winner.seconds < 1:
         seconds, peer_seconds = race(ours, prepare(winner.name), budget=budget)
     else:  # The trial was turn enough.
@@ -67,4 +62,4 @@ def contest(
         "peer_error": winner.error,
         "accurate": winner.error <= allowed,
         "setting": winner.name,
-    }, names
+    }, [trial.name for trial in trials]

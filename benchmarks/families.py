@@ -7,13 +7,13 @@ from functools import cache, cached_property, partial
 from math import inf
 
 import measure
+import store
 import torch
 from cases import CASES
 from contest import contest, errors_from
 from measure import in_float64, on_device, peak_megabytes
 from peers import TOL, Counter, load_peer
 from profiles import profile
-from store import cached
 
 from silva_networks.families.registry import available_silva_families, find_family
 
@@ -33,6 +33,7 @@ ROWS = (
     *((interface, "usual", "trained") for interface in ("result", "second", *MODES)),
 )
 _INFERENCE = ("infer", "result")
+_SOLVERS = ("picard", "broyden")  # Under a gradient mode.
 _SLOW_MS = 500  # A peer that takes longer at the usual size is spared the large one, and the memory trace.
 
 
@@ -66,7 +67,7 @@ class Bench:
         case, model = self.case, copy.deepcopy(self.fresh)
         start = [(key, f"{value.double().sum():.3g}") for key, value in model.state_dict().items()]
         key = case.name, case.sizes, case.rate, case.updates, start
-        model.load_state_dict(cached(key, partial(self._train, model)))
+        model.load_state_dict(store.cached(key, partial(self._train, model)))
         return model
 
     def _train(self, model):
@@ -126,9 +127,27 @@ class Bench:
         names = case.weights(dict(model.named_parameters()))
         return peer, self._stepper(interface, peer, case.peer_call or case.call, batch, names)
 
+    def _key(self, *words):
+        return "/".join((self.case.name, *words))
+
+    def _by_name(self, interface):
+        """Every setting that a row of this interface may have stored."""
+        settings = list(self.case.settings)
+        if interface in MODES:
+            settings = [
+                replace(s, backward=interface, solver=solver) for s in settings for solver in _SOLVERS
+            ]
+        elif interface in _INFERENCE:
+            settings = [replace(s, backward="unrolled") for s in settings]
+        return {str(s): s for setting in settings for s in (setting, replace(setting, tol=TOL / 10))}
+
     def _finalists(self, interface, weights):
-        """The peer's two best settings at the usual size, and the best one's time in milliseconds."""
+        """The peer's two best settings at the usual size, or the one that is stored, and the best one's
+        time in milliseconds."""
         if (interface, weights) not in self.finalists:
+            stored = store.earlier.get(self._key(interface, "usual", weights), {})
+            if setting := self._by_name(interface).get(stored.get("setting")):
+                return [setting], stored["peer_ms"]
             self.row(interface, "usual", weights)
         return self.finalists[interface, weights]
 
@@ -142,7 +161,7 @@ class Bench:
         elif interface == "reversible" or (interface in MODES and not settings[0].solver):
             settings = ()
         elif interface in MODES:
-            solvers = ["broyden"] if interface == "shine" else ["picard", "broyden"]
+            solvers = ["broyden"] if interface == "shine" else _SOLVERS
             best = self._finalists("train", weights)[0][:1]
             settings = [replace(s, backward=interface, solver=solver) for s in best for solver in solvers]
         elif interface != "train":
@@ -163,9 +182,10 @@ class Bench:
         tighter = {
             name: replace(s, tol=TOL / 10) for name, s in settings.items() if s.solver and s.tol == TOL
         }
-        names, settings = list(settings), settings | {str(s): s for s in tighter.values()}
+        names = list(settings)
+        settings = self._by_name(interface) | settings
         row, best = contest(
-            (case.name, interface, self.count(size), weights, case.rate, case.updates),
+            self._key(interface, size, weights),
             ours,
             error_of(self._as_peer(ours())),
             names,

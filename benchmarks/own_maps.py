@@ -3,6 +3,7 @@
 import copy
 import os
 from functools import cached_property, partial
+from itertools import product
 
 import measure
 import numpy as np
@@ -11,7 +12,6 @@ from contest import contest, errors_from
 from measure import ALLOWED_ERROR, search
 from peers import BUDGET, TOL, Counter, Setting, load_peer
 from profiles import profile
-from store import cached
 from torch import nn
 from torch.nn import functional as F
 
@@ -140,7 +140,7 @@ class MapBench:
     def _contest(self, peer, names, prepare, tighter=()):
         step, error_of = partial(self.step, ours), errors_from(self.truth, slack=2)
         row, _ = contest(
-            (self.name, peer), step, error_of(step()), names, prepare, error_of, tighter, budget=0.5
+            f"maps/{self.name}/{peer}", step, error_of(step()), names, prepare, error_of, tighter, budget=0.5
         )
         return row | profile(step, row["ms"])
 
@@ -153,17 +153,14 @@ class MapBench:
             solve = build(name, solvers[0])
             return torch.no_grad()(lambda: (solve(module, x, []), {}))
 
-        def best_forward():
-            error_of = errors_from((self.truth[0], {}))
-            trials = search(solvers, forward_only, error_of, ALLOWED_ERROR, patience=2.5)
-            return trials[0].name if trials else solvers[0]
-
-        forward = cached((self.name, peer, measure.device.type), best_forward)
+        trials = search(solvers, forward_only, errors_from((self.truth[0], {})), ALLOWED_ERROR, patience=2.5)
+        forward = trials[0].name if trials else solvers[0]
         # A state that is near enough may still give a poor gradient, so plain iteration stays in.
         pairs = [*((forward, backward) for backward in solvers + others), (solvers[0], solvers[0])]
-        settings = {" + ".join(pair): pair for pair in pairs}
+        names = list(dict.fromkeys(map(" + ".join, pairs)))
+        settings = {" + ".join(pair): pair for pair in product(solvers, solvers + others)}
         tighter = {name: f"{name}, tol={TOL / 10:g}" for name in settings}
-        names, settings = list(settings), settings | {tighter[k]: (*v, TOL / 10) for k, v in settings.items()}
+        settings |= {tighter[name]: (*pair, TOL / 10) for name, pair in settings.items()}
         row = self._contest(peer, names, lambda name: partial(self.step, build(*settings[name])), tighter)
         if "setting" in row:
             counter = Counter()

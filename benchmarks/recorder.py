@@ -1,7 +1,6 @@
 """What a `SolveRecorder` adds to a training step. The smaller the step, the larger its share."""
 
 import statistics
-import time
 from functools import partial
 
 import measure
@@ -20,9 +19,8 @@ def added_share(batch, width):
     recorder, steps, added = silva.SolveRecorder(), [], []
 
     def clocked(hook, *arguments):
-        start = time.perf_counter()
-        result = hook(*arguments)
-        added[-1] += time.perf_counter() - start
+        seconds, result = measure.timed(partial(hook, *arguments))
+        added[-1] += seconds
         return result
 
     for name in ("_adjust", "_note_forward", "_note_backward"):

@@ -1,6 +1,8 @@
 """Write the results into the benchmark page, between its markers, and draw its chart."""
 
 import re
+from itertools import product
+from math import inf
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -50,8 +52,19 @@ def table(header, lines):
     )
 
 
-def summary(label, values):
-    return [label, len(values), *(figure(f(values), "×") for f in (geometric_mean, median, min, max))]
+def accurate(rows):
+    return [row for row in rows if row.get("accurate")]
+
+
+def summary(label, groups):
+    """Each group of rows counts once, by its geometric mean."""
+    means = [geometric_mean(ratios(rows)) for rows in groups]
+    errors = (
+        error(median(inf if row[field] is None else row[field] for rows in groups for row in rows))
+        for field in ("error", "peer_error")
+    )
+    figures = (figure(statistic(means), "×") for statistic in (geometric_mean, median, min, max))
+    return [label, len(means), *figures, " / ".join(errors)]
 
 
 class Results:
@@ -73,37 +86,31 @@ class Results:
         )
 
     def by_family(self, interface):
-        found = {family: ratios(self.under(f"{family}/{interface}").values()) for family in self.families}
-        return {family: values for family, values in found.items() if values}
-
-    def is_accurate(self, family):
-        return all(row.get("accurate", True) for row in self.under(f"{family}/train").values())
+        """Each family's rows that have a peer."""
+        found = {family: self.under(f"{family}/{interface}").values() for family in self.families}
+        return {family: [r for r in rows if "ratio" in r] for family, rows in found.items() if ratios(rows)}
 
     def best_in_pytorch(self, name):
         rows = (self("maps", name, peer) for peer in _PYTORCH)
         return min(rows, key=lambda row: (not row.get("accurate"), row.get("ratio", 0)))
 
     def hardware(self):
-        machines = {"The main run": set(), "The extras": set()}
-        for key, row in self.rows.items():
-            machines["The extras" if key.startswith("extra/") else "The main run"] |= {row.get("machine")} - {
-                None
-            }
-        return " ".join(f"{part}: {'; '.join(sorted(found))}." for part, found in machines.items() if found)
+        return "; ".join(sorted({row["machine"] for row in self.rows.values() if "machine" in row})) + "."
 
     def headline(self):
-        training, inference = (
-            {family: geometric_mean(values) for family, values in self.by_family(interface).items()}
-            for interface in ("train", "infer")
-        )
+        training = self.by_family("train").values()
         lines = {
-            "**Families, training step**": list(training.values()),
-            "only those without a †": [v for family, v in training.items() if self.is_accurate(family)],
-            "Families, inference": list(inference.values()),
-            "**Your own map**, against the best in PyTorch": ratios(map(self.best_in_pytorch, self.maps)),
-            "against Optimistix": ratios(self("maps", name, "optimistix") for name in self.maps),
+            "**Families, training step**": map(accurate, training),
+            "with the † rows": training,
+            "**Families, inference**": map(accurate, self.by_family("infer").values()),
+            "**Your own map**, against the best in PyTorch": (
+                accurate([self.best_in_pytorch(name)]) for name in self.maps
+            ),
+            "against TorchDEQ": (accurate([self("maps", name, "torchdeq")]) for name in self.maps),
+            "against Optimistix": (accurate([self("maps", name, "optimistix")]) for name in self.maps),
         }
-        header = ["", "Count", "Geometric mean", "Median", "Least", "Greatest"]
+        lines = {label: list(filter(None, groups)) for label, groups in lines.items()}
+        header = ["", "Count", "Geometric mean", "Median", "Least", "Greatest", "Median error"]
         text = table(header, [summary(*line) for line in lines.items() if line[1]])
         failed = [f"`{key}` ({row['failure']})" for key, row in self.rows.items() if "failure" in row]
         return text + f"\n\nThese rows failed, and are in no mean: {', '.join(failed)}." * bool(failed)
@@ -144,16 +151,15 @@ class Results:
         return table([*header, "Solved by `eval()` (worst seed)"], lines)
 
     def training(self):
-        means = self.by_family("train")
         columns = [(size, weights) for weights in WEIGHTS for size in SIZES]
         lines = [
             [
                 f"`{family}`",
                 self(family, "train", "usual", "fresh").get("size", "–"),
                 *(ratio(self(family, "train", *column)) for column in columns),
-                f"**{figure(geometric_mean(means[family]), '×')}**",
+                f"**{figure(geometric_mean(ratios(accurate(rows))), '×')}**" if accurate(rows) else "–",
             ]
-            for family in means
+            for family, rows in self.by_family("train").items()
         ]
         return table(["Family", "Usual size", *(f"{w}, {s}" for s, w in columns), "Mean"], lines)
 
@@ -167,33 +173,35 @@ class Results:
                 lines.append([name, *cells, both(row, "error", error), row.get("setting", "–")])
         return table(["Family", "ms", "Floor, ms", "Work", "MB", "Error", "The peer's setting"], lines)
 
-    def _interfaces(self, columns):
+    def _interfaces(self, columns, errors):
         def cell(row):
             return ratio(row) + (f" ({figure(row['ms'])})" if "ms" in row else "")
 
-        lines = [
-            [f"`{family}`", *(cell(self(family, key, "trained")) for key in columns.values())]
-            for family in self.families
-        ]
-        return table(["Family", *columns], lines)
+        lines = []
+        for family in self.families:
+            rows = [self(family, key, "trained") for key in columns.values()]
+            lines.append(
+                [f"`{family}`", *map(cell, rows), both(self(family, errors, "trained"), "error", error)]
+            )
+        return table(["Family", *columns, "Error"], lines)
 
     def inference(self):
         columns = {"Batch 1": "infer/one", "Usual": "infer/usual", "Large": "infer/large"}
-        return self._interfaces(columns | {"Usual, `return_result=True`": "result/usual"})
+        return self._interfaces(columns | {"Usual, `return_result=True`": "result/usual"}, "infer/usual")
 
     def gradients(self):
         columns = {"`implicit`": "train/usual", **{f"`{mode}`": f"{mode}/usual" for mode in MODES}}
-        return self._interfaces(columns | {"Second order": "second/usual"})
+        return self._interfaces(columns | {"Second order": "second/usual"}, "second/usual")
 
     def scaling(self):
-        def growth(family, weights, field):
-            return figure(
-                quotient(*(self(family, "train", s, weights) for s in ("large", "usual")), field), "×"
-            )
+        def growth(field):
+            steps = product(self.families, WEIGHTS)
+            pairs = ((self(f, "train/large", w), self(f, "train/usual", w)) for f, w in steps)
+            found = [value for pair in pairs if (value := quotient(*pair, field))]
+            return f"{figure(median(found), '×')} (at most {figure(max(found), '×')})" if found else "–"
 
-        columns = [(weights, field) for field in ("ms", "mb") for weights in WEIGHTS]
-        lines = [[f"`{f}`", *(growth(f, *column) for column in columns)] for f in self.families]
-        return table(["Family", "Time, fresh", "Time, trained", "Memory, fresh", "Memory, trained"], lines)
+        time, memory = map(growth, ("ms", "mb"))
+        return f"At ten times the size, our median step takes {time} the time and {memory} the memory."
 
     def own_maps(self):
         lines = []
@@ -286,9 +294,6 @@ class Results:
         ]
         return table([*keys, *columns.values()], lines)
 
-    def kernels(self):
-        return self._extra("kernels", ["Model or map", "Size"], ratio="Gain")
-
     def recorder(self):
         lines = [[_label(size), f"{row['share']:.1%}"] for size, row in self.under("extra/recorder").items()]
         return table(["Batch × width", "Added to a step"], lines)
@@ -307,11 +312,18 @@ class Results:
 
     def bars(self):
         def marked(interface):
-            found = self.by_family(interface).items()
-            return {family + "†" * (not self.is_accurate(family)): values for family, values in found}
+            """A family's † rows are drawn only if it has no others."""
+            return {
+                family + "†" * (not accurate(rows)): ratios(accurate(rows) or rows)
+                for family, rows in self.by_family(interface).items()
+            }
 
         def singles(rows):
-            return {_label(name): [row["ratio"]] for name, row in rows if "ratio" in row}
+            return {
+                _label(name) + "†" * (not row["accurate"]): [row["ratio"]]
+                for name, row in rows
+                if "ratio" in row
+            }
 
         return {
             "Training step, against silva-networks": marked("train"),

@@ -95,7 +95,14 @@ def main():
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--results", type=Path, default=store.RESULTS, help="another file spares the page")
     parser.add_argument("--list", action="store_true", help="print the keys and run nothing")
+    parser.add_argument("--search", action="store_true", help="search the peers' settings afresh")
     options = parser.parse_args()
+    if not options.search:
+        # Another device favours other settings, so it reuses only those of its own results file.
+        shipped = store.read_rows(store.RESULTS) if options.device.type == "cpu" else {}
+        store.earlier = shipped | (
+            store.read_rows(options.results) if options.results != store.RESULTS else {}
+        )
     measure.device = options.device
     load_peer("silva_networks")
     for family in FAMILIES:

@@ -31,7 +31,7 @@ def _with_memory(key, ours, name, theirs, truth):
     return _duel(key, ours, {name: theirs}, truth) | memory
 
 
-def discrepancy(kernel, batch, points, features):
+def discrepancy(kernel, key, batch, points, features):
     """The value and its gradient to one set. GeomLoss's is half of ours by definition."""
     torch.manual_seed(0)
     left, right = on_device(torch.randn(2, batch, points, features) / features**0.5)
@@ -45,10 +45,10 @@ def discrepancy(kernel, batch, points, features):
 
     ours = partial(step, partial(silva.distributional_discrepancy, kernel=kernel))
     theirs = partial(step, lambda x, y: 2 * samples_loss(x, y).mean())
-    return _with_memory((kernel, batch, points, features), ours, "tensorized", theirs, ours(torch.float64))
+    return _with_memory(key, ours, "tensorized", theirs, ours(torch.float64))
 
 
-def spectral_layer(batch, channels, side, modes):
+def spectral_layer(key, batch, channels, side, modes):
     """Forward and backward, each library in its own layout. We halve the spectrum along the height and
     NeuralOperator along the width, so it sees transposed fields."""
     torch.manual_seed(0)
@@ -68,7 +68,7 @@ def spectral_layer(batch, channels, side, modes):
     theirs = partial(step, peer, *(t.permute(turn).contiguous() for t in (field, cotangent)), turn)
     truth = step(copy.deepcopy(layer).double(), field.double(), cotangent.double())
     ours = partial(step, layer, field, cotangent)
-    return _with_memory(("spectral", batch, channels, side, modes), ours, "dense weights", theirs, truth)
+    return _with_memory(key, ours, "dense weights", theirs, truth)
 
 
 def _robertson(a, b, c):
@@ -94,7 +94,7 @@ def _scipy_radau(starts, end, tolerance):
     return torch.from_numpy(ends).view(count, 3), {}
 
 
-def stiff_batch(systems, end=100.0):
+def stiff_batch(key, systems, end=100.0):
     """Robertson's kinetics in float64. We take 20 steps on a given grid, and SciPy chooses its own."""
     torch.manual_seed(0)
     starts = torch.zeros(systems, 3, dtype=torch.float64)
@@ -107,7 +107,7 @@ def stiff_batch(systems, end=100.0):
         return step.integrate(y, y[:, :0], times, lambda y, _: torch.stack(_robertson(*y)), None)[0][-1], {}
 
     settings = {f"rtol=1e-{k}": partial(_scipy_radau, starts, end, 10.0**-k) for k in range(2, 9)}
-    return _duel(("radau", systems), ours, settings, _scipy_radau(starts, end, 1e-10), allowed=0)
+    return _duel(key, ours, settings, _scipy_radau(starts, end, 1e-10), allowed=0)
 
 
 @torch.no_grad()
@@ -118,18 +118,19 @@ def _sample_in_turn(denoiser, x):
     return x, {}
 
 
-def sampling(batch):
+def sampling(key, batch):
     """The trained diffusion model of the families' table against the plain DDIM loop."""
     model = Bench(next(case for case in CASES if case.name == "deq_ddim")).trained.eval()
     noise = on_device(torch.randn(batch, 64))
     truth = _sample_in_turn(copy.deepcopy(model.denoiser).double(), noise.double())
     settings = {"step by step": partial(_sample_in_turn, model.denoiser, noise)}
-    return _duel(("sampling", batch), torch.no_grad()(lambda: (model(noise), {})), settings, truth)
+    return _duel(key, torch.no_grad()(lambda: (model(noise), {})), settings, truth)
 
 
 def jobs():
     def rows(prefix, function, sizes):
-        return {f"parts/{prefix}/{'x'.join(map(str, size))}": partial(function, *size) for size in sizes}
+        keyed = {f"parts/{prefix}/{'x'.join(map(str, size))}": size for size in sizes}
+        return {key: partial(function, key, *size) for key, size in keyed.items()}
 
     for kernel in ("energy", "gaussian"):
         sizes = ((12, 40, 2), (6, 300, 3), (1, 3000, 3), (6, 300, 48))

@@ -1,4 +1,4 @@
-"""The results file, and the cache of trained weights and of the peers' best settings."""
+"""The results file, and the cache of trained weights."""
 
 import hashlib
 import json
@@ -10,6 +10,7 @@ import torch
 
 RESULTS = Path(__file__).with_name("results.json")
 CACHE = Path(__file__).resolve().parents[1] / ".bench"
+earlier = {}  # The rows whose peer settings may be reused, by key. The runner fills it.
 
 
 def _replace(path, write):
