@@ -187,3 +187,17 @@ class TestPrecision:
         weight, x = torch.randn(40, 40) / 10, torch.randn(40, dtype=torch.float64)
         z = solve_equilibrium(lambda z: (weight @ z.float()).double() + x, 0 * x).z
         assert_close(z, torch.linalg.solve(torch.eye(40) - weight.double(), x), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("backward_tol", [1e-3, 1e-2])
+def test_a_loose_backward_tolerance_does_not_make_a_slow_mode_singular(backward_tol):
+    rates = torch.tensor([[0.995, 0.5]], dtype=torch.float64)
+    shift = torch.ones((), dtype=torch.float64, requires_grad=True)
+    config = SolverConfig(backward_tol=backward_tol)
+
+    def transition(z):
+        return rates * z + torch.stack((torch.ones_like(shift), shift))
+
+    z = solve_equilibrium(transition, torch.zeros_like(rates), config).z
+    (gradient,) = torch.autograd.grad(z[0, 0] + 0.1 * z[0, 1], shift)
+    assert gradient.item() == pytest.approx(0.2, rel=0.02)

@@ -181,13 +181,13 @@ class ExactInverse(Inverse):
             if parts := self._null_space(jacobian, product).split(rhs):
                 return parts
             outcome = self._iterate(problem, layout)
-        # The forward solve's own error moves such an eigenvalue by up to the tolerance.
-        huge = outcome.z.norm(dim=1, keepdim=True) * self.criteria.tolerance > 0.1 * rhs.norm(
-            dim=1, keepdim=True
-        )
+        # The forward solve's own error moves such an eigenvalue by up to the tolerance. A loose one is
+        # capped, or an ordinary slow mode would pass for it.
+        strict = replace(self.criteria, tol=min(self.criteria.tolerance, 1e-4))
+        huge = outcome.z.norm(dim=1, keepdim=True) * strict.tolerance > 0.1 * rhs.norm(dim=1, keepdim=True)
         if not jacobian.batchable and huge.any():
             has_parameters = next(leaves_of(jacobian.output, jacobian.point), None) is not None
-            if has_parameters and reaches_no_parameter(jacobian, outcome.z * huge, slack_of(self.criteria)):
+            if has_parameters and reaches_no_parameter(jacobian, outcome.z * huge, slack_of(strict)):
                 outcome.record._codes[:] = SINGULAR
         return outcome, None
 
