@@ -134,16 +134,19 @@ def hidden(rng):
 KINDS = (slow, mixed_scales, non_normal, chain, several, warm, hidden)
 
 
+def linearized(draw, z):
+    """J and (I − J)⁻¹ at `z`, in units of each entry's scale."""
+    jacobian = torch.func.jacrev(draw.function)(z, *draw.parameters) * draw.scale / draw.scale[:, None]
+    return jacobian, torch.linalg.inv(torch.eye(len(z)) - jacobian)
+
+
 def outcome(seed):
     """`right`, `raised` or `wrong`, or `unsolvable` where rounding alone can move the answer by a tenth."""
     rng = np.random.default_rng(seed)
     draw = KINDS[seed % len(KINDS)](rng)
     dtype, tol = [(torch.float32, 1e-5), (torch.float64, 1e-10)][seed // len(KINDS) % 2]
     size = len(draw.start)
-    jacobian = (
-        torch.func.jacrev(draw.function)(draw.solution, *draw.parameters) * draw.scale / draw.scale[:, None]
-    )
-    inverse = torch.linalg.inv(torch.eye(size) - jacobian)
+    jacobian, inverse = linearized(draw, draw.solution)
     # What ten roundings of the data and of the map can do, at each entry's own scale.
     gain = max(1, torch.linalg.matrix_norm(jacobian, 2).item()) if size < 100 else 1
     forced = 10 * torch.finfo(dtype).eps * gain * inverse.abs().sum(1).max().item()
@@ -160,7 +163,12 @@ def outcome(seed):
     exact = inverse.T @ weights
     state_error = ((z - draw.solution) / draw.scale).abs().max()
     gradient_error = (gradient * draw.scale - exact).norm() / exact.norm()
-    return "right" if max(state_error, gradient_error) <= max(100 * tol, forced) else "wrong"
+    # Where the map bends, the gradient also moves with the state, which a single rounding displaces.
+    displacement = torch.finfo(dtype).eps * inverse @ inverse[inverse.abs().sum(1).argmax()].sign()
+    moved = linearized(draw, draw.solution + draw.scale * displacement)[1].T @ weights
+    bent = (moved - exact).norm() / exact.norm()
+    limit = max(100 * tol, forced)
+    return "right" if state_error <= limit and gradient_error <= max(limit, bent) else "wrong"
 
 
 if __name__ == "__main__":

@@ -8,6 +8,9 @@ finds any fixed point, even a repelling one. So a jump is taken only if it canno
   the same side. A few such modes are simulated beside the real state to tell.
 - The jump is short, or the map is affine along it.
 - It stays where the map is finite, and a positive state stays positive.
+
+Even so, a path that later passes a saddle magnifies a jump's small error, and may leave on the wrong side.
+Such rows are noted, for the loop to solve again without the jumps.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ import torch
 from torch import Tensor
 
 from .methods import Mixer, Picard
+from .rounding import usual_noise
 from .state import Floats, Indices, Mask, to_host
 from .stopping import Monitor
 from .system import System
@@ -29,6 +33,7 @@ _SHORT_JUMP = 0.05  # As a share of the way from the start. A longer jump is tes
 _LONGEST_JUMP = 1.5  # In the same terms.
 _PROBE = 0.38  # Where along a jump it is tested. A symmetric bend would pass at the middle.
 _AFFINE = 0.1  # How far the map may bend along a jump, as a share of the residual.
+_ALIGNED = 0.98  # The cosine between successive residuals, above which a growing one is leaving a saddle.
 _REPELLING = 1 + np.geomspace(1e-3, 7, 12)  # Larger eigenvalues outgrow any damping.
 
 
@@ -99,6 +104,7 @@ class Extrapolation(Picard):
         super().keep(rows)
         self._radius = self._radius[rows] if np.ndim(self._radius) else self._radius
         self.jumped = self.jumped[rows] if np.ndim(self.jumped) else self.jumped
+        self.magnified = self.magnified[rows] if np.ndim(self.magnified) else self.magnified
         if self._mixer is not None and self._repelling is not None:
             self._repelling.keep(rows)
 
@@ -106,7 +112,11 @@ class Extrapolation(Picard):
         self, system: System, mixer: Mixer, monitor: Monitor, x: Tensor, focus: Tensor | None
     ) -> Tensor:
         on_device, gram = mixer.fit(system, focus)
-        weights, latest, overlaps, oldest = _read_fit(on_device, gram)
+        weights, latest, overlaps, oldest, last_change = _read_fit(on_device, gram, mixer.slots()[-1])
+        if np.ndim(self.jumped):
+            noise = usual_noise(system.layout.eps) * monitor.focused_size
+            leaving = _is_leaving(latest, overlaps[:, mixer.slots()[-1]], last_change, noise)
+            self.magnified = np.where(monitor.open & leaving, self.jumped, self.magnified)
         fall = np.sqrt(np.maximum(1 - (weights * overlaps).sum(1) / latest, 0))
         # Large weights can fit any residual with the rounding in the changes.
         rounding = 0.5 * system.layout.eps * monitor.focused_size * np.linalg.norm(weights, axis=1)
@@ -197,14 +207,23 @@ class _RepellingModes:
         self._values = self._values[rows]
 
 
-def _read_fit(weights: Tensor, gram: Tensor) -> tuple[Floats, Floats, Floats, Floats]:
-    """On the host: the weights, the latest residual's square and its overlaps with the changes, and the
-    square of the oldest residual, which is the latest less all the changes."""
-    values = to_host(torch.cat((weights, gram[:, 0], gram[:, 1:, 1:].sum((1, 2))[:, None]), 1))
+def _read_fit(weights: Tensor, gram: Tensor, last: int) -> tuple[Floats, Floats, Floats, Floats, Floats]:
+    """On the host: the weights, the latest residual's square and its overlaps with the changes, the square
+    of the oldest residual, which is the latest less all the changes, and that of change number `last`."""
+    squares = (gram[:, 1:, 1:].sum((1, 2))[:, None], gram[:, last + 1, last + 1, None])
+    values = to_host(torch.cat((weights, gram[:, 0], *squares), 1))
     count = weights.shape[1]
     latest = values[:, count]
-    overlaps = values[:, count + 1 : -1]
-    return values[:, :count], latest, overlaps, latest - 2 * overlaps.sum(1) + values[:, -1]
+    overlaps = values[:, count + 1 : -2]
+    return values[:, :count], latest, overlaps, latest - 2 * overlaps.sum(1) + values[:, -2], values[:, -1]
+
+
+def _is_leaving(latest: Floats, overlap: Floats, change: Floats, noise: Floats) -> Mask:
+    """Whether the residual grew in its own direction, given its square, its overlap with its last change,
+    and that change's square."""
+    previous = latest - 2 * overlap + change
+    is_aligned = latest - overlap > _ALIGNED * np.sqrt(latest * previous)
+    return is_aligned & (np.sqrt(latest) > np.sqrt(previous) + noise / 16) & (latest > noise**2)
 
 
 def _on_device(values: Floats, like: Tensor) -> Tensor:

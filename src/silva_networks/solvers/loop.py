@@ -22,6 +22,8 @@ from .stopping import Monitor, StoppingCriteria
 from .strategy import Attempt, attempts, cautious_attempt, head_start, steps_to_check
 from .system import System
 
+_STRICT_ATTEMPTS = 3  # Where so many methods could not remove a residual's last bits, they are rounding.
+
 
 @dataclass
 class Outcome:
@@ -90,6 +92,7 @@ class _Solve:
         self.returns_last = returns_last
         self.samples = system.samples
         self.step = 0
+        self.attempts = 0
         self.stops = sorted({*keep_at, math.inf if criteria.budget is None else criteria.budget})
         self.keep_at = keep_at
         self.kept: dict[int, Tensor] = {}
@@ -101,6 +104,7 @@ class _Solve:
         self.amplification = np.ones(count)
         self.longest_move = np.zeros(count)
         self.jumped = np.zeros(count)
+        self.magnified = np.zeros(count)
         self.largest_noise: Floats | None = None
         self.history: list[float] = []
         self.checked_at: list[int] = []
@@ -128,7 +132,7 @@ class _Solve:
             self._retry(attempt)
 
     def _retrace_displaced_rows(self, config: SolverConfig) -> None:
-        """Rows whose solution is not isolated, and may have been moved by jumps, take plain steps again."""
+        """Rows that jumps may have taken to another solution take plain steps again."""
         self.system = system = self.system.restarted()
 
         def solve_from(start: Tensor, tolerance: float) -> Tensor:
@@ -140,9 +144,9 @@ class _Solve:
             system.last_point = None
             return outcome.z
 
-        jumped = self.jumped * (self.codes == CONVERGED)
+        jumps = np.stack((self.jumped, self.magnified)) * (self.codes == CONVERGED)
         tolerance = self.criteria.tolerance
-        if (displaced := may_be_displaced(system, self.z, jumped, tolerance, solve_from)).any():
+        if (displaced := may_be_displaced(system, self.z, jumps, tolerance, solve_from)).any():
             was_final = self.is_final & ~displaced
             self.is_final = ~displaced
             self.codes[displaced] = MAX_ITER
@@ -226,6 +230,8 @@ class _Run:
         self.rows = rows
         self.first_step = solve.step
         self.monitor = Monitor(self.system, solve.criteria, solve.amplification[rows])
+        solve.attempts += 1
+        self.monitor.seeks_last_bits = solve.attempts <= _STRICT_ATTEMPTS
 
     def finish(self) -> None:
         solve = self.solve
@@ -339,6 +345,7 @@ class _Run:
         solve = self.solve
         solve.z = self._merged(self.best)
         solve.jumped[self.rows] = self.method.jumped
+        solve.magnified[self.rows] = self.method.magnified
         solve.amplification[self.rows] = self.monitor.amplification
         solve.longest_move[self.rows] = np.fmax(solve.longest_move[self.rows], self.monitor.longest_move)
 

@@ -24,6 +24,7 @@ class Method(ABC):
         damping: The fraction of each plain step that is taken, or None if the steps are not plain.
         has_jumped: Whether the latest plain steps were followed by anything else.
         jumped: Each row's sum of the squares of those jumps, on a user's map.
+        magnified: The part of that sum which came before the row passed a saddle.
         reach: The most steps between two convergence checks.
     """
 
@@ -31,6 +32,7 @@ class Method(ABC):
     damping: float | None = None
     has_jumped = False
     jumped: Any = 0.0
+    magnified: Any = 0.0
     reach = 4
 
     @abstractmethod

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 _COARSEST = 2.0**-7  # The spacing of bfloat16. A larger relative residual is not taken for rounding.
 _DEVIATIONS = 6  # A residual within this many standard deviations of the noise is noise.
 _INDIRECT_DEVIATIONS = 48  # A family's iteration rounds in its own way, so it rests further off.
-_INDIRECT_DEVIATIONS = 48  # A family's iteration rounds in its own way, so it rests further off.
 _BURIED = 3  # Within this many, a block of a sample that is at its floor is noise even if it drifts.
 _ROUGH = 0.05  # Rounding bends a line by this share of its rise. Kinks and curvature do far less.
 ILL_CONDITIONED = 500  # Beyond this amplification, every last bit of the residual counts.
@@ -215,9 +214,11 @@ class Rounding:
         self._rounds += 1
 
     def _random_move(self, z: Tensor, width: Floats) -> Tensor:
-        """Changes each entry by up to twice `width` of itself, so zeros and signs stay."""
+        """Changes each entry by about `width` of itself, so zeros and signs stay. None moves by much less,
+        since the noise of a large one is measured as a share of its move."""
         self._probes += 1
         shape = z.shape if self._system.samples.has_groups else z.shape[1]
-        noise = np.random.default_rng(self._probes).uniform(-2, 2, shape)
+        noise = np.random.default_rng(self._probes).uniform(-1, 1, shape)
+        noise += np.copysign(0.7, noise)
         scale = self._system.layout.expand_blocks(width[:, None])
         return z * torch.as_tensor(noise, dtype=z.dtype, device=z.device) * scale

@@ -80,6 +80,7 @@ class Monitor:
         allowed: The residual that each block must reach.
         amplification: Each row's largest ratio of error to residual so far.
         largest_noise: Set this to the most of each row's residual that may be taken for noise.
+        seeks_last_bits: Whether an ill-conditioned row must go below the usual floor of its residual.
         focused_size: The size of each row's state under the latest `focus`.
         reported: Each row's residual, in the criteria's terms.
         remaining: Steps that the slowest open row needs at its present rate.
@@ -90,6 +91,7 @@ class Monitor:
     converged: Mask
     reported: Floats
     focused_size: Floats
+    seeks_last_bits = True
 
     def __init__(self, system: System, criteria: StoppingCriteria, amplification: Floats) -> None:
         self._system = system
@@ -119,7 +121,8 @@ class Monitor:
         estimated = target / self.amplification[:, None]
         # The last digit above the floor takes the most steps, so there ten times the tolerance is enough.
         estimated = np.minimum(np.maximum(4 * floor, estimated), 10 * estimated)
-        least = floor if self.amplification.max() <= ILL_CONDITIONED else self._lowered(floor)
+        is_strict = self.seeks_last_bits and self.amplification.max() > ILL_CONDITIONED
+        least = self._lowered(floor) if is_strict else floor
         self.allowed = np.maximum(np.minimum(estimated, target / margin), least)
         excess = samples.max(now.residual / self.allowed)
         met = excess <= 1
