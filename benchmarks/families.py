@@ -1,7 +1,6 @@
 """Every family through every interface, against `silva-networks` with the same weights."""
 
 import copy
-import inspect
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from math import inf
@@ -10,38 +9,38 @@ import measure
 import store
 import torch
 from cases import CASES
-from contest import contest, errors_from
-from measure import in_float64, on_device, peak_megabytes
-from peers import TOL, Counter, load_peer
-from profiles import profile
+from contest import contest, errors_from, nominal_setting, split
+from measure import compile_seconds, in_float64, on_device, peak_megabytes
+from peers import TOL, load_peer
 
 from silva_networks.families.registry import available_silva_families, find_family
 
 SIZES, WEIGHTS = ("small", "usual", "large"), ("fresh", "trained")
-# The options of each gradient mode. The peer has them under the same names, but has no reversible mode.
+# The options of each gradient mode. The peer has them under the same names.
 MODES = {
     "unrolled": {},
     "phantom": {"phantom_steps": 4, "phantom_tau": 0.8},
     "jfb": {},
     "neumann": {},
     "shine": {},
-    "reversible": {"max_iter": 4, "on_failure": "ignore"},
 }
 ROWS = (
     *(("train", size, weights) for weights in WEIGHTS for size in SIZES),
     *(("infer", size, "trained") for size in ("one", "usual", "large")),
-    *((interface, "usual", "trained") for interface in ("result", "second", *MODES)),
+    *((interface, "usual", "trained") for interface in ("second", *MODES)),
 )
-_INFERENCE = ("infer", "result")
+NEW_GRAPH_ROWS = tuple(("new-graph", size, "trained") for size in SIZES)
+_TRAINING = ("train", "new-graph", "compiled")
 _SOLVERS = ("picard", "broyden")  # Under a gradient mode.
-_SLOW_MS = 500  # A peer that takes longer at the usual size is spared the large one, and the memory trace.
+_SLOW_MS = 500  # A peer that takes longer at the usual size is spared the large one.
 
 
 class Bench:
     """The rows of one case."""
 
     def __init__(self, case):
-        self.case, self.finalists = case, {}
+        self.case = case
+        self.measured = {}  # The rows of the usual size.
         self.batch, self.truth = cache(self._batch), cache(self._truth)
 
     def count(self, size):
@@ -90,16 +89,17 @@ class Bench:
         output = call(model, batch)
         return output, self.case.loss(output, batch.target)
 
-    def _stepper(self, interface, model, call, batch, names):
+    def _stepper(self, interface, model, call, batch, names, layout=None):
         """A function that gives the output, and the gradients of the named weights."""
-        model.train(interface not in _INFERENCE)
-        if interface in _INFERENCE:
-            keywords = {"return_result": True} if interface == "result" else {}
-            return torch.no_grad()(lambda: (call(model, batch, **keywords), {}))
+        fixed = _in_layout(batch, layout)
+        model.train(interface != "infer")
+        if interface == "infer":
+            return torch.no_grad()(lambda: (call(model, fixed), {}))
         weights = [model.get_parameter(name) for name in names]
 
         def step():
-            output, loss = self._loss(call, model, batch)
+            given = _in_layout(_with_new_graph(batch), layout) if interface == "new-graph" else fixed
+            output, loss = self._loss(call, model, given)
             if interface == "second":
                 slopes = torch.autograd.grad(loss, weights, create_graph=True, materialize_grads=True)
                 loss = sum(slope.square().sum() for slope in slopes)
@@ -112,6 +112,8 @@ class Bench:
         model = copy.deepcopy(model)
         if interface in MODES:
             model.config = replace(model.config, backward_mode=interface, **MODES[interface])
+        elif interface == "compiled":
+            model.config = replace(model.config, compile=True)
         return self._stepper(interface, model, self.case.call, batch, dict(model.named_parameters()))
 
     def _peer(self, interface, model, batch, setting):
@@ -120,36 +122,31 @@ class Bench:
             options["config"] = setting.config(int(not case.coupled), case.budget, **MODES.get(interface, {}))
         peer = case.peer(load_peer("silva_networks"), model, **options).to(measure.device)
         peer.load_state_dict(case.weights(model.state_dict()), strict=False)
-        if setting.layout:
-            x, graph = batch.inputs
-            convert = {"coo": graph.coalesce, "csr": graph.to_sparse_csr, "dense": graph.to_dense}
-            batch = batch._replace(inputs=(x, convert[setting.layout]()))
         names = case.weights(dict(model.named_parameters()))
-        return peer, self._stepper(interface, peer, case.peer_call or case.call, batch, names)
+        return self._stepper(interface, peer, case.peer_call or case.call, batch, names, setting.layout)
 
     def _key(self, *words):
         return "/".join((self.case.name, *words))
 
     def _by_name(self, interface):
         """Every setting that a row of this interface may have stored."""
-        settings = list(self.case.settings)
+        settings = self.case.settings
         if interface in MODES:
             settings = [
                 replace(s, backward=interface, solver=solver) for s in settings for solver in _SOLVERS
             ]
-        elif interface in _INFERENCE:
+        elif interface == "infer":
             settings = [replace(s, backward="unrolled") for s in settings]
-        return {str(s): s for setting in settings for s in (setting, replace(setting, tol=TOL / 10))}
+        return {str(setting): setting for setting in settings}
 
     def _finalists(self, interface, weights):
-        """The peer's two best settings at the usual size, or the one that is stored, and the best one's
-        time in milliseconds."""
-        if (interface, weights) not in self.finalists:
-            stored = store.earlier.get(self._key(interface, "usual", weights), {})
-            if setting := self._by_name(interface).get(stored.get("setting")):
-                return [setting], stored["peer_ms"]
-            self.row(interface, "usual", weights)
-        return self.finalists[interface, weights]
+        """The peer's best settings at the usual size, and the best one's time in milliseconds."""
+        row = self.measured.get((interface, weights))
+        row = row or store.earlier.get(self._key(interface, "usual", weights))
+        row = row or self.row(interface, "usual", weights)
+        names = [nominal_setting(row), row["setting"]] if "setting" in row else []
+        offered = self._by_name(interface)
+        return [offered[name] for name, _ in map(split, names) if name in offered], row.get("peer_ms", inf)
 
     def _settings(self, interface, size, weights):
         """The small and usual training steps search them all. Other rows build on what those found."""
@@ -158,57 +155,50 @@ class Bench:
             finalists, milliseconds = self._finalists(interface, weights)
             sparse = [s for s in finalists if s.layout != "dense"] or settings[:6]
             settings = sparse if milliseconds < _SLOW_MS else ()
-        elif interface == "reversible" or (interface in MODES and not settings[0].solver):
-            settings = ()
+        elif interface == "compiled":
+            settings = self._finalists("train", weights)[0]
         elif interface in MODES:
             solvers = ["broyden"] if interface == "shine" else _SOLVERS
-            best = self._finalists("train", weights)[0][:1]
+            best = [s for s in self._finalists("train", weights)[0][:1] if s.solver]
             settings = [replace(s, backward=interface, solver=solver) for s in best for solver in solvers]
-        elif interface != "train":
+        elif interface not in _TRAINING:
             chosen = [(s.options, s.layout) for s in self._finalists("train", weights)[0]]
             settings = [s for s in settings if (s.options, s.layout) in chosen or not s.solver]
-        if interface in _INFERENCE:
+        if interface == "infer":
             settings = [replace(s, backward="unrolled") for s in settings]
-        return {str(setting): setting for setting in settings}
+        return list(dict.fromkeys(map(str, settings)))
 
     def row(self, interface, size, weights):
-        case, model, batch = self.case, getattr(self, weights), self.batch(size)
-        if interface in MODES and not hasattr(model, "config"):
+        case = self.case
+        model = getattr(self, weights)
+        if interface in (*MODES, "compiled") and not hasattr(model, "config"):
             return None
-        if interface == "result" and "return_result" not in inspect.signature(model.forward).parameters:
-            return None
-        ours, error_of = self.ours(interface, model, batch), self._judge(interface, size, weights)
-        settings = self._settings(interface, size, weights)
-        tighter = {
-            name: replace(s, tol=TOL / 10) for name, s in settings.items() if s.solver and s.tol == TOL
-        }
-        names = list(settings)
-        settings = self._by_name(interface) | settings
-        row, best = contest(
+        batch = self.batch(size)
+        ours = self.ours(interface, model, batch)
+        extras = {"compile_seconds": compile_seconds(ours)} if interface == "compiled" else {}
+        error_of = self._judge(interface, size, weights)
+        offered = self._by_name(interface)
+
+        def prepare(name, tol=TOL):
+            return self._peer(interface, model, batch, replace(offered[name], tol=tol))
+
+        row, _ = contest(
             self._key(interface, size, weights),
             ours,
             error_of(self._as_peer(ours())),
-            names,
-            lambda name: self._peer(interface, model, batch, settings[name])[1],
+            self._settings(interface, size, weights),
+            prepare,
             error_of,
-            {name: str(setting) for name, setting in tighter.items()},
+            bool(case.settings[0].solver),
             case.allowed,
             patience=10 if size == "large" else 2.5,
-            budget=0.25 if interface == "train" else 0.1,
+            budget=0.2 if interface in _TRAINING else 0.1,
         )
-        row["size"] = f"{self.count(size)} {case.unit}"
-        if interface == "train":
-            row |= profile(ours, row["ms"]) | {"mb": peak_megabytes(ours)}
+        if interface == "train" and size != "small":
+            extras["mb"] = peak_megabytes(ours)
         if size == "usual":
-            self.finalists[interface, weights] = (
-                [settings[name] for name in best[:2]],
-                row.get("peer_ms", inf),
-            )
-            if interface == "train" and best:
-                peer, step = self._peer(interface, model, batch, settings[best[0]])
-                row["peer_work"] = _work(peer, step)
-                row["peer_mb"] = peak_megabytes(step) if row["peer_ms"] < _SLOW_MS else None
-        return row
+            self.measured[interface, weights] = row
+        return row | extras | {"size": f"{self.count(size)} {case.unit}"}
 
     def _truth(self, interface, size, weights):
         model = copy.deepcopy(getattr(self, weights)).double()
@@ -218,7 +208,7 @@ class Bench:
     def _judge(self, interface, size, weights):
         """The error from our own model in float64. An approximate gradient depends on how each library
         splits the map, so there only the outputs are held equal."""
-        exact = "infer" if interface in _INFERENCE else "train" if interface in MODES else interface
+        exact = interface if interface in ("infer", "second") else "train"
         output, gradients = self.truth(exact, size, weights)
         approximate = interface in MODES and interface != "unrolled"
         return errors_from((output, {} if approximate else gradients), self.case.slack)
@@ -228,14 +218,18 @@ class Bench:
         return output, gradients and self.case.weights(gradients)
 
 
-def _work(peer, step):
-    counter = Counter()
-    with counter.in_peer_solves():
-        step()
-    if not counter.work and hasattr(peer, "transition"):
-        with peer.transition.register_forward_hook(lambda _, __, image: counter.note(image)):
-            step()
-    return counter.work or None
+def _with_new_graph(batch):
+    """The same graph in another tensor, as a loader gives it, which no cache has met."""
+    x, graph = batch.inputs
+    return batch._replace(inputs=(x, graph.clone()))
+
+
+def _in_layout(batch, layout):
+    if layout is None:
+        return batch
+    x, graph = batch.inputs
+    convert = {"coo": graph.coalesce, "csr": graph.to_sparse_csr, "dense": graph.to_dense}
+    return batch._replace(inputs=(x, convert[layout]()))
 
 
 def jobs():
@@ -243,4 +237,5 @@ def jobs():
         raise LookupError(f"cases.py has no case for {', '.join(sorted(missing))}.")
     for case in CASES:
         bench = Bench(case)
-        yield {f"{case.name}/{'/'.join(row)}": partial(bench.row, *row) for row in ROWS}
+        rows = (*ROWS, *NEW_GRAPH_ROWS * (case.unit == "nodes"), ("compiled", "usual", "trained"))
+        yield {f"{case.name}/{'/'.join(row)}": partial(bench.row, *row) for row in rows}

@@ -39,6 +39,13 @@ def timed(function):
     return clock() - start, result
 
 
+def compile_seconds(function):
+    """The processor time of a first call, with that of the compilers that it starts."""
+    start = sum(os.times()[:4])
+    function()
+    return sum(os.times()[:4]) - start
+
+
 def race(*functions, budget=0.25):
     """Each function's median time. The one that has run least goes next, so that all meet the same
     machine. Each runs for `budget` seconds and three times, or less often if that takes over a second."""

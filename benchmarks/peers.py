@@ -4,10 +4,8 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from torch.utils import _pytree as pytree
@@ -51,7 +49,7 @@ class Setting:
     def __str__(self):
         words = [f"{self.solver} + {self.backward}"] * bool(self.solver)
         words += [f"{key}={value}" for key, value in self.options.items()]
-        words += [self.layout] * bool(self.layout) + [f"tol={self.tol:g}"] * (self.tol != TOL)
+        words += [self.layout] * bool(self.layout)
         return ", ".join(words) or "its defaults"
 
     def config(self, batch_dims=1, budget=BUDGET, **options):
@@ -88,17 +86,3 @@ class Counter:
 
     def wrap(self, function: Callable):
         return lambda *args, **keywords: self.note(function(*args, **keywords))
-
-    @contextmanager
-    def in_peer_solves(self):
-        """Counts every map that a model of `silva-networks` hands to its `solve_equilibrium`."""
-        solve = load_peer("silva_networks").solve_equilibrium
-
-        def counting(f, *args, **keywords):
-            return solve(self.wrap(f), *args, **keywords)
-
-        with ExitStack() as stack:
-            for name, module in list(sys.modules.items()):
-                if name.startswith(_ALIAS) and vars(module).get("solve_equilibrium") is solve:
-                    stack.enter_context(patch.object(module, "solve_equilibrium", counting))
-            yield

@@ -1,8 +1,7 @@
 """Write the results into the benchmark page, between its markers, and draw its chart."""
 
 import re
-from itertools import product
-from math import inf
+from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -12,6 +11,11 @@ from families import MODES, SIZES, WEIGHTS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
 _PYTORCH = ("silva-networks", "torchdeq")
+_COMPILED = {
+    "compiled/pytorch": "the best in PyTorch",
+    "compiled/compiled-map": "the best in PyTorch on a compiled map",
+    "compiled/optimistix": "Optimistix",
+}
 
 
 def figure(value, unit=""):
@@ -22,14 +26,13 @@ def error(value):
     return "not finite" if value is None else f"{value:.0e}"
 
 
-def quotient(top, bottom, field):
-    return top[field] / bottom[field] if top.get(field) and bottom.get(field) else None
-
-
-def ratio(row):
-    if "failure" in row:
+def ratio(*rows):
+    """The geometric mean of the rows' ratios."""
+    if any("failure" in row for row in rows):
         return "failed"
-    return figure(row.get("ratio"), "×") + "†" * (row.get("accurate") is False)
+    found = ratios(rows)
+    is_marked = any(row.get("accurate") is False for row in rows)
+    return figure(geometric_mean(found) if found else None, "×") + "†" * is_marked
 
 
 def both(row, field, show=figure):
@@ -37,12 +40,18 @@ def both(row, field, show=figure):
     return " / ".join(show(row[name]) if name in row else "–" for name in (field, f"peer_{field}"))
 
 
-def floor(row):
-    return f"{figure(row['floor_ms'])} ({row['floor_ms'] / row['ms']:.0%})" if "floor_ms" in row else "–"
-
-
 def ratios(rows):
     return [row["ratio"] for row in rows if "ratio" in row]
+
+
+def nominal(row):
+    return row.get("nominal_ratio", row["ratio"])
+
+
+def span(values, unit=""):
+    """From the least to the greatest of those that were measured."""
+    values = [value for value in values if value is not None] or [None]
+    return " to ".join(dict.fromkeys((figure(min(values)), figure(max(values))))) + unit
 
 
 def table(header, lines):
@@ -59,12 +68,19 @@ def accurate(rows):
 def summary(label, groups):
     """Each group of rows counts once, by its geometric mean."""
     means = [geometric_mean(ratios(rows)) for rows in groups]
-    errors = (
-        error(median(inf if row[field] is None else row[field] for rows in groups for row in rows))
-        for field in ("error", "peer_error")
+    rows = [row for group in groups for row in group]
+    figures = (
+        geometric_mean(means),
+        median(means),
+        geometric_mean(geometric_mean(map(nominal, group)) for group in groups),
     )
-    figures = (figure(statistic(means), "×") for statistic in (geometric_mean, median, min, max))
-    return [label, len(means), *figures, " / ".join(errors)]
+    errors = (
+        median(row["error"] for row in rows),
+        median(row["peer_error"] for row in rows),
+        median(row.get("nominal_error", row["peer_error"]) for row in rows),
+    )
+    mean, *others = (figure(value, "×") for value in figures)
+    return [label, len(means), f"**{mean}**", *others, " / ".join(map(error, errors))]
 
 
 class Results:
@@ -73,7 +89,7 @@ class Results:
     def __init__(self, rows):
         self.rows = rows
         self.families = sorted({key.split("/")[0] for key in rows if "/train/" in key})
-        self.maps = list(dict.fromkeys(key.rpartition("/")[0] for key in self.under("maps")))
+        self.maps = list(dict.fromkeys("/".join(key.split("/")[:2]) for key in self.under("maps")))
 
     def __call__(self, *words):
         return self.rows.get("/".join(words), {})
@@ -85,168 +101,173 @@ class Results:
             sorted(found.items(), key=lambda pair: re.sub(r"(?<![.\d])\d+", lambda n: n[0].zfill(9), pair[0]))
         )
 
-    def by_family(self, interface):
-        """Each family's rows that have a peer."""
-        found = {family: self.under(f"{family}/{interface}").values() for family in self.families}
-        return {family: [r for r in rows if "ratio" in r] for family, rows in found.items() if ratios(rows)}
+    def by_family(self, *interfaces):
+        """Each family's rows."""
+        return {
+            family: [row for interface in interfaces for row in self.under(f"{family}/{interface}").values()]
+            for family in self.families
+        }
+
+    def by_map(self, words):
+        return {_label(name): [self("maps", name, words)] for name in self.maps}
 
     def best_in_pytorch(self, name):
-        rows = (self("maps", name, peer) for peer in _PYTORCH)
-        return min(rows, key=lambda row: (not row.get("accurate"), row.get("ratio", 0)))
+        """The row of the better peer, with the nominal fields of the one that is better there."""
+        rows = accurate(self("maps", name, peer) for peer in _PYTORCH)
+        loosest = min(rows, key=nominal, default={})
+        best = min(rows, key=lambda row: row["ratio"], default={})
+        return best | {field: value for field, value in loosest.items() if field.startswith("nominal")}
+
+    def topics(self):
+        """The headline's topics: for each, its rows by subject."""
+        renewed = {family: rows for family, rows in self.by_family("new-graph").items() if rows}
+        return {
+            "Families, training step": self.by_family("train"),
+            "Graph families, training on a fixed graph": {
+                family: [self(family, "train", size, "trained") for size in SIZES] for family in renewed
+            },
+            "Graph families, training on a new graph each step": renewed,
+            "Families, compiled training step": self.by_family("compiled"),
+            "Families, inference": self.by_family("infer"),
+            "Your own map, against the best in PyTorch": {
+                _label(name): [self.best_in_pytorch(name)] for name in self.maps
+            },
+            "Your own map, against TorchDEQ": self.by_map("torchdeq"),
+            "Your own map, against Optimistix": self.by_map("optimistix"),
+            **{
+                f"Your own map compiled, against {peer}": self.by_map(words)
+                for words, peer in _COMPILED.items()
+            },
+            "Time to accuracy, against TorchDEQ": {
+                name: [row] for name, row in self.under("training").items()
+            },
+        }
+
+    def headline(self):
+        lines = []
+        for label, subjects in self.topics().items():
+            if groups := list(filter(None, map(accurate, subjects.values()))):
+                lines.append(summary(label, groups))
+        if found := ratios(self.under("training").values()):
+            mean, middle = (figure(statistic(found), "×") for statistic in (geometric_mean, median))
+            lines.append(["Time to accuracy, against TorchDEQ", len(found), f"**{mean}**", middle, "–", "–"])
+        header = ["", "Count", "Geometric mean", "Median", "Mean at equal tolerance", "Median errors"]
+        text = table(header, lines)
+        failed = [f"`{key}` ({row['failure']})" for key, row in self.rows.items() if "failure" in row]
+        return text + f"\n\nThese rows failed, and are in no mean: {', '.join(failed)}." * bool(failed)
+
+    def losses(self):
+        topics = self.topics() | {
+            "Approximate and unrolled gradients": self.by_family(*MODES),
+            "Second derivatives": self.by_family("second"),
+            "Single-purpose tools": _grouped(self.under("parts"), 0),
+            "Roots, programs and transport": _grouped(self.duels(), -1),
+        }
+        lines = []
+        for label, subjects in topics.items():
+            rows = [row for group in subjects.values() for row in group if "ratio" in row]
+            lost = {name: [r for r in ratios(group) if r < 1] for name, group in subjects.items()}
+            counts = sum(map(len, lost.values())), sum(nominal(row) < 1 for row in rows)
+            names = "; ".join(f"{name}: {span(values, '×')}" for name, values in lost.items() if values)
+            if any(counts):
+                lines.append([label, "{} ({}) of {}".format(*counts, len(rows)), names or "–"])
+        return table(["", "Rows lost", "Where"], lines)
 
     def hardware(self):
         return "; ".join(sorted({row["machine"] for row in self.rows.values() if "machine" in row})) + "."
 
-    def headline(self):
-        training = self.by_family("train").values()
-        lines = {
-            "**Families, training step**": map(accurate, training),
-            "with the † rows": training,
-            "**Families, inference**": map(accurate, self.by_family("infer").values()),
-            "**Your own map**, against the best in PyTorch": (
-                accurate([self.best_in_pytorch(name)]) for name in self.maps
-            ),
-            "against TorchDEQ": (accurate([self("maps", name, "torchdeq")]) for name in self.maps),
-            "against Optimistix": (accurate([self("maps", name, "optimistix")]) for name in self.maps),
-        }
-        lines = {label: list(filter(None, groups)) for label, groups in lines.items()}
-        header = ["", "Count", "Geometric mean", "Median", "Least", "Greatest", "Median error"]
-        text = table(header, [summary(*line) for line in lines.items() if line[1]])
-        failed = [f"`{key}` ({row['failure']})" for key, row in self.rows.items() if "failure" in row]
-        return text + f"\n\nThese rows failed, and are in no mean: {', '.join(failed)}." * bool(failed)
-
     def time_to_accuracy(self):
-        rows = self.under("training")
+        percent = "{:.1%}".format
         lines = [
             [
                 name + " (held out)" * row["held_out"],
                 f"{row['target']:.0%}",
                 f"**{ratio(row)}**",
-                *(both(row, field) for field in ("seconds", "updates", "work")),
-                row["setting"],
-            ]
-            for name, row in rows.items()
-            if "setting" in row
-        ]
-        text = table(["Task", "Target", "Ratio", "Seconds", "Updates", "Work", "TorchDEQ's setting"], lines)
-        found = ratios(rows.values())
-        return text + (
-            f"\n\nThe geometric mean is **{figure(geometric_mean(found), '×')}**." if found else ""
-        )
-
-    def final_scores(self):
-        percent = "{:.1%}".format
-        lines = [
-            [
-                name,
+                both(row, "seconds"),
                 both(row, "score", percent),
-                percent(row["peer_own_score"]),
                 both(row, "converged", percent),
                 f"{percent(row['solved'])} ({percent(row['least_solved'])})",
+                row["setting"],
             ]
             for name, row in self.under("training").items()
             if "setting" in row
         ]
-        header = ["Task", "Score at depth", "TorchDEQ at its own depth", "Converged in 60 plain steps"]
-        return table([*header, "Solved by `eval()` (worst seed)"], lines)
+        header = ["Task", "Target", "Ratio", "Seconds", "Final score", "Converged"]
+        return table([*header, "Solved by `eval()` (worst seed)", "TorchDEQ's setting"], lines)
 
-    def training(self):
-        columns = [(size, weights) for weights in WEIGHTS for size in SIZES]
-        lines = [
-            [
-                f"`{family}`",
-                self(family, "train", "usual", "fresh").get("size", "–"),
-                *(ratio(self(family, "train", *column)) for column in columns),
-                f"**{figure(geometric_mean(ratios(accurate(rows))), '×')}**" if accurate(rows) else "–",
-            ]
-            for family, rows in self.by_family("train").items()
-        ]
-        return table(["Family", "Usual size", *(f"{w}, {s}" for s, w in columns), "Mean"], lines)
-
-    def costs(self):
+    def family_steps(self):
         lines = []
         for family in self.families:
-            for weights in WEIGHTS:
-                row = self(family, "train", "usual", weights)
-                cells = both(row, "ms"), floor(row), both(row, "work"), both(row, "mb")
-                name = f"`{family}`" if weights == WEIGHTS[0] else weights
-                lines.append([name, *cells, both(row, "error", error), row.get("setting", "–")])
-        return table(["Family", "ms", "Floor, ms", "Work", "MB", "Error", "The peer's setting"], lines)
-
-    def _interfaces(self, columns, errors):
-        def cell(row):
-            return ratio(row) + (f" ({figure(row['ms'])})" if "ms" in row else "")
-
-        lines = []
-        for family in self.families:
-            rows = [self(family, key, "trained") for key in columns.values()]
+            usual = self(family, "train/usual/trained")
+            compiled = self(family, "compiled/usual/trained")
+            training = (ratio(*(self(family, "train", size, w) for w in WEIGHTS)) for size in SIZES)
+            inference = (ratio(self(family, "infer", size, "trained")) for size in ("one", "usual", "large"))
             lines.append(
-                [f"`{family}`", *map(cell, rows), both(self(family, errors, "trained"), "error", error)]
+                [
+                    f"`{family}`",
+                    usual.get("size", "–"),
+                    figure(usual.get("ms")),
+                    figure(usual.get("mb")),
+                    ", ".join(training),
+                    ratio(self(family, "new-graph/usual/trained")),
+                    _with_compile_time(compiled),
+                    ", ".join(inference),
+                    ratio(*self.by_family(*MODES)[family]),
+                    ratio(self(family, "second/usual/trained")),
+                ]
             )
-        return table(["Family", *columns, "Error"], lines)
-
-    def inference(self):
-        columns = {"Batch 1": "infer/one", "Usual": "infer/usual", "Large": "infer/large"}
-        return self._interfaces(columns | {"Usual, `return_result=True`": "result/usual"}, "infer/usual")
-
-    def gradients(self):
-        columns = {"`implicit`": "train/usual", **{f"`{mode}`": f"{mode}/usual" for mode in MODES}}
-        return self._interfaces(columns | {"Second order": "second/usual"}, "second/usual")
+        header = ["Family", "Usual size", "ms", "MB", "Training", "New graph", "Compiled", "Inference"]
+        return table([*header, "Other gradients", "Second order"], lines)
 
     def scaling(self):
         def growth(field):
-            steps = product(self.families, WEIGHTS)
-            pairs = ((self(f, "train/large", w), self(f, "train/usual", w)) for f, w in steps)
-            found = [value for pair in pairs if (value := quotient(*pair, field))]
+            pairs = [
+                [self(f, "train", size, w) for size in SIZES[1:]] for f in self.families for w in WEIGHTS
+            ]
+            found = [
+                large[field] / usual[field] for usual, large in pairs if field in usual and field in large
+            ]
             return f"{figure(median(found), '×')} (at most {figure(max(found), '×')})" if found else "–"
 
         time, memory = map(growth, ("ms", "mb"))
-        return f"At ten times the size, our median step takes {time} the time and {memory} the memory."
+        return f"At ten times the usual size, our median step takes {time} the time and {memory} the memory."
 
     def own_maps(self):
         lines = []
         for name in self.maps:
             best = self.best_in_pytorch(name)
             against = (ratio(self("maps", name, peer)) for peer in (*_PYTORCH, "optimistix"))
-            cells = figure(best.get("ms")), floor(best), *against, both(best, "work")
-            lines.append([_label(name), *cells, both(best, "error", error), best.get("setting", "–")])
-        header = ["Map", "Ours, ms", "Floor, ms", "`silva-networks`", "TorchDEQ", "Optimistix"]
-        return table([*header, "Work", "Error", "Best in PyTorch"], lines)
+            first, *others = (self("maps", name, words) for words in _COMPILED)
+            compiled = _with_compile_time(first), *map(ratio, others)
+            lines.append([_label(name), figure(best.get("ms")), *against, *compiled])
+        header = ["Map", "ms", "`silva-networks`", "TorchDEQ", "Optimistix"]
+        return table([*header, "Compiled: best in PyTorch", "on a compiled map", "Optimistix"], lines)
 
     def parts(self):
-        lines = [
-            [_label(key), ratio(row), both(row, "ms"), both(row, "mb"), both(row, "error", error)]
-            for key, row in self.under("parts").items()
-        ]
-        return table(["Peer and size", "Ratio", "ms", "MB", "Error"], lines)
+        groups = defaultdict(list)
+        for key, row in self.under("parts").items():
+            peer, _, size = key.rpartition("/")
+            groups[peer].append(f"{_label(size)}: **{ratio(row)}**")
+        return table(["Peer", "Size and ratio"], [[_label(k), "; ".join(v)] for k, v in groups.items()])
 
-    def _duels(self, name, subject, **columns):
+    def duels(self):
+        return {key: row for key, row in self.under("layers").items() if key.count("/") == 2}
+
+    def layers(self):
+        groups = defaultdict(dict)
+        for key, row in self.duels().items():
+            problem, _, peer = key.rpartition("/")
+            groups[problem][peer] = row
         lines = [
             [
-                _label(key.split("/")[0]),
-                key.split("/")[1],
-                ratio(row),
-                both(row, "ms"),
-                *(both(row, field) for field in columns),
-                both(row, "error", error),
-                row.get("setting", "–"),
+                _label(problem),
+                figure(median(row.get("ms", 0) for row in rows.values())),
+                error(next(iter(rows.values())).get("error")),
+                "; ".join(f"{peer}: **{ratio(row)}**" for peer, row in rows.items()),
             ]
-            for key, row in self.under(f"layers/{name}").items()
+            for problem, rows in groups.items()
         ]
-        return table(
-            [subject, "Peer", "Ratio", "ms", *columns.values(), "Error", "The peer's setting"], lines
-        )
-
-    def roots(self):
-        gaps = [f"{error(row.get('gap'))} on {name}" for name, row in self.under("layers/pypower").items()]
-        agreement = f"\n\nOur voltages differ from `pypower`'s by at most {' and '.join(gaps)}." * bool(gaps)
-        return self._duels("roots", "Problem") + agreement
-
-    def programs(self):
-        return self._duels("programs", "Batch × variables × constraints")
-
-    def transport(self):
-        return self._duels("transport", "Regularisation", mb="MB")
+        return table(["Problem", "ms", "Error", "Peer and ratio"], lines)
 
     def solved(self):
         lines = [
@@ -261,80 +282,71 @@ class Results:
         ]
         return table(["Set", "Problems", "Solved", "Wrong answers", "Not solved"], lines)
 
-    def bratu(self):
-        lines = [
-            [size, figure(row.get("seconds")), figure(row.get("mb")), error(row.get("error"))]
-            for size, row in self.under("layers/bratu").items()
-        ]
-        return table(["Unknowns", "Seconds", "Peak MB", "Error"], lines)
-
-    def commands(self):
-        lines = {
-            "`import silva_networks`, after `import torch`": self("commands/import/package").get("seconds"),
-            "the same, loading every public name": self("commands/import/every-name").get("seconds"),
-            "`silva --help`": self("commands/help").get("seconds"),
-        }
-        for count, row in self.under("commands/table").items():
-            lines[f"`silva train table`, {count} rows"] = row.get("seconds")
-            lines[f"`silva predict`, {count} rows"] = row.get("predict_seconds")
-        return table(["Command", "Seconds"], [[name, figure(value)] for name, value in lines.items()])
-
     def million(self):
         lines = []
         for family in sorted({key.split("/")[0] for key in self.under("extra/million")}):
             small, large = (self("extra/million", family, nodes) for nodes in ("100000", "1000000"))
-            growth = figure(quotient(large, small, "seconds"), "×")
-            lines.append([f"`{family}`", figure(large.get("gb")), figure(large.get("seconds")), growth])
-        return table(["Family", "Peak GB", "Seconds", "Time over that at 100k nodes"], lines)
+            growth = (
+                large["seconds"] / small["seconds"] if "seconds" in small and "seconds" in large else None
+            )
+            lines.append(
+                [f"`{family}`", figure(large.get("gb")), figure(large.get("seconds")), figure(growth, "×")]
+            )
+        return table(["Family", "Peak GB", "Seconds", "Time over that at 100,000 nodes"], lines)
 
-    def _extra(self, name, keys, **columns):
-        lines = [
-            [*key.split("/"), *(figure(row.get(field), "×" * field.endswith("ratio")) for field in columns)]
-            for key, row in self.under(f"extra/{name}").items()
-        ]
-        return table([*keys, *columns.values()], lines)
+    def extras(self):
+        def over(prefix, field, unit="", times=1):
+            return span((times * row[field] for row in self.under(prefix).values() if field in row), unit)
 
-    def recorder(self):
-        lines = [[_label(size), f"{row['share']:.1%}"] for size, row in self.under("extra/recorder").items()]
-        return table(["Batch × width", "Added to a step"], lines)
+        def bratu(row):
+            return f"{figure(row.get('seconds'))} s and {figure(row.get('mb'))} MB"
 
-    def budget(self):
-        return self._extra("budget", ["Solver"], mb_20="MB at 20 iterations", mb_500="MB at 500")
-
-    def delta(self):
-        columns = {"ratio": "Against the default solve", "equal_ratio": "Against an equally accurate one"}
-        return self._extra("delta", ["Coupling", "Batch", "Threshold"], error="Output error", **columns)
-
-    def checkpoints(self):
-        return self._extra(
-            "checkpoints", ["Family"], configurations="Configurations", gap="Outputs differ by"
-        )
+        lines = {
+            "`import silva_networks` after `torch`, and with every public name": over(
+                "commands/import", "seconds", " s"
+            ),
+            "`silva --help`": figure(self("commands/help").get("seconds"), " s"),
+            "`silva train table` on 600 to 6,000 rows": over("commands/table", "seconds", " s"),
+            "`silva predict` on them": over("commands/table", "predict_seconds", " s"),
+            **{
+                f"`solve_root` and its gradient on Bratu's equation, {int(size):,} unknowns": bratu(row)
+                for size, row in self.under("layers/bratu").items()
+            },
+            "What a [`SolveRecorder`](failures.md) adds to a step": over("extra/recorder", "share", "%", 100),
+            "Memory of a 4 MB state's step in 20 iterations, by solver": over("extra/budget", "mb_20", " MB"),
+            "The same in 500 iterations": over("extra/budget", "mb_500", " MB"),
+            "Delta inference at width 2048, against our uncached solve": over("extra/delta", "ratio", "×"),
+            "The same against an equally accurate one": over("extra/delta", "equal_ratio", "×"),
+            "Checkpoints of `silva-networks` in our models: outputs differ by": over(
+                "extra/checkpoints", "gap"
+            ),
+        }
+        return table(["", "Measured"], list(lines.items()))
 
     def bars(self):
-        def marked(interface):
-            """A family's † rows are drawn only if it has no others."""
-            return {
-                family + "†" * (not accurate(rows)): ratios(accurate(rows) or rows)
-                for family, rows in self.by_family(interface).items()
-            }
-
-        def singles(rows):
-            return {
-                _label(name) + "†" * (not row["accurate"]): [row["ratio"]]
-                for name, row in rows
-                if "ratio" in row
-            }
-
+        shown = (
+            "Families, training step",
+            "Families, inference",
+            "Your own map, against the best in PyTorch",
+            "Your own map compiled, against the best in PyTorch",
+        )
+        topics = self.topics()
         return {
-            "Training step, against silva-networks": marked("train"),
-            "Your own map, against the best in PyTorch": singles(
-                (n, self.best_in_pytorch(n)) for n in self.maps
-            ),
-            "Your own map, against Optimistix": singles(
-                (n, self("maps", n, "optimistix")) for n in self.maps
-            ),
-            "Single-purpose tools": singles(self.under("parts").items()),
+            title: {name: ratios(accurate(rows)) for name, rows in topics[title].items() if accurate(rows)}
+            for title in shown
         }
+
+
+def _with_compile_time(row):
+    return ratio(row) + (f" ({row['compile_seconds']:.0f} s)" if "compile_seconds" in row else "")
+
+
+def _grouped(rows, position):
+    """The rows by one word of their keys."""
+    groups = defaultdict(list)
+    for key, row in rows.items():
+        groups[key.split("/")[position]].append(row)
+    return groups
 
 
 def _label(key):

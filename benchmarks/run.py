@@ -1,7 +1,8 @@
 """Run benchmarks, and record each row of results under its key.
 
 A filter is words joined by `/`, and selects the rows whose keys have them all:
-`mondeq`, `train/usual`, `eignn/train/large/trained`, `maps`. Extras run only when a filter names `extra`.
+`mondeq`, `train/usual`, `eignn/train/large/trained`, `maps`. Rows with the word `extra` or `compiled` run
+only when a filter has that word. Several runs may share a results file.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import time
 import traceback
 import warnings
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import measure
 import report
@@ -37,7 +39,8 @@ SUITES = (
     "extras",
     "recorder",
 )
-_JOB_SECONDS = 300
+_ON_REQUEST = {"extra", "compiled"}
+_JOB_SECONDS = 600
 
 
 def _machine():
@@ -86,7 +89,7 @@ def _run_apart(job, results):
 
 def _selects(words, key):
     wanted, parts = set(words.split("/")) - {""}, set(key.split("/"))
-    return wanted <= parts and ("extra" in wanted or "extra" not in parts)
+    return wanted <= parts and parts & _ON_REQUEST <= wanted
 
 
 def main():
@@ -104,6 +107,8 @@ def main():
             store.read_rows(options.results) if options.results != store.RESULTS else {}
         )
     measure.device = options.device
+    compiler_cache = TemporaryDirectory()  # An earlier run's cache would hide the compile times.
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": compiler_cache.name, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     load_peer("silva_networks")
     for family in FAMILIES:
         family.load()
@@ -119,7 +124,8 @@ def main():
         elif chosen:
             passed &= _run_apart(chosen, options.results)
     if options.results == store.RESULTS and not options.list:
-        report.write_page()
+        with store.locked(store.RESULTS):
+            report.write_page()
     print(f"{(time.perf_counter() - start) / 60:.1f} minutes" + ("" if passed else "; some rows failed"))
     sys.exit(not passed)
 

@@ -1,9 +1,11 @@
 """The results file, and the cache of trained weights."""
 
+import fcntl
 import hashlib
 import json
 import math
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -21,6 +23,18 @@ def _replace(path, write):
     partial.replace(path)
 
 
+@contextmanager
+def locked(path):
+    """Runs that share the results file `path` take turns here. Its folder is the lock."""
+    path.parent.mkdir(exist_ok=True, parents=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
 def read_rows(path):
     return json.loads(path.read_text("utf-8")) if path.exists() else {}
 
@@ -32,9 +46,10 @@ def _rounded(value):
 def write_row(path, key, row):
     """Replaces this row and no other, or with None removes it."""
     row = row and {name: _rounded(v) if isinstance(v, float) else v for name, v in row.items()}
-    rows = sorted(pair for pair in (read_rows(path) | {key: row}).items() if pair[1])
-    lines = (f"{json.dumps(k, ensure_ascii=False)}: {json.dumps(v, ensure_ascii=False)}" for k, v in rows)
-    _replace(path, lambda file: file.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8"))
+    with locked(path):
+        rows = sorted(pair for pair in (read_rows(path) | {key: row}).items() if pair[1])
+        lines = (": ".join(json.dumps(part, ensure_ascii=False) for part in pair) for pair in rows)
+        _replace(path, lambda file: file.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8"))
 
 
 def cached(key, compute, is_valid=lambda _: True):
