@@ -50,6 +50,7 @@ nav:
   - A first model: first-model.md
   - Wrapping your own module: own-module.md
   - Training any module: training.md
+  - Looped models: looped.md
   - Roots, minima and programs: roots.md
   - Your own data: own-data.md
   - Families:

@@ -123,7 +123,9 @@ from .operators.imaging import periodic_blur as periodic_blur
 from .operators.imaging import poisson_kl as poisson_kl
 from .operators.propagation import silva_normalized_gram as silva_normalized_gram
 from .solvers.config import SolverConfig as SolverConfig
+from .solvers.halting import SolverStep as SolverStep
 from .solvers.minima import minimize as minimize
+from .solvers.pool import StatePool as StatePool
 from .solvers.programs import QPResult as QPResult
 from .solvers.programs import solve_qp as solve_qp
 from .solvers.recorder import SolveRecorder as SolveRecorder

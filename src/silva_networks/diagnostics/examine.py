@@ -47,6 +47,8 @@ class Examination:
         self._probe_record: SolveRecord | None = None
         verdicts = plain_verdicts(result, self._criteria.tolerance)
         self.finding = EquilibriumDiagnosis(name, self._summary(result, verdicts, self._criteria))
+        if task.problem.halt:
+            self.finding.forward.tolerance = None
 
     def visit_solution(self) -> None:
         """One call of the map, in which the equilibria that it contains can be examined."""
@@ -56,6 +58,11 @@ class Examination:
 
     def run(self, limit: float) -> None:
         """Completes `finding`, unless the state has more than `limit` numbers."""
+        if self._task.problem.halt:
+            self.finding.note = (
+                "A halting rule seeks no fixed point, so there is no spectrum or error to find."
+            )
+            return
         if self._z.numel() > limit:
             self.finding.note = "The state is large, so its spectrum and errors are left to diagnose()."
         if not 0 < self._z.numel() <= limit:

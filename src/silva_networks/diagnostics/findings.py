@@ -62,7 +62,7 @@ class SolveDiagnosis:
             curve[record.iterations] = record.residual
         return cls(
             tuple(map(str, verdicts)) * copies,
-            record.converged,
+            not record._failures.size,
             record.solver,
             tolerance,
             record.sample_iterations.repeat(copies),

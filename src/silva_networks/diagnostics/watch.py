@@ -172,11 +172,11 @@ class _Watcher(SolveRecorder):
         name = self._owner()
         depth = _solves_in_progress()
         on_the_way = depth > self._depth + 1  # To an outer solution.
-        if (on_the_way and result.converged) or (depth > self._outermost and name in self._failed):
+        if (on_the_way and not result._failures.size) or (depth > self._outermost and name in self._failed):
             return
         examination = Examination(name, task, result)
         place = len(self.findings)
-        if not result.converged:
+        if result._failures.size:
             self._failed.add(name)
         with self._listening(depth):
             examination.visit_solution()

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..solvers.calls import user_problem
 from ..solvers.checks import check_counts, suggests_keywords
 from ..solvers.config import SolverConfig, resolve_config
+from ..solvers.halting import HaltingRule
 from ..solvers.problem import Map
 from ..solvers.result import SolverResult
 from ..solvers.state import State
@@ -73,6 +74,7 @@ class DEQLayer(EquilibriumModule):
         batch_dims: int | None = None,
         sample_index: Tensor | None = None,
         has_aux: bool | None = None,
+        halt: HaltingRule | None = None,
         return_result: bool = False,
         **kwargs: Any,
     ) -> State | SolverResult:
@@ -87,6 +89,8 @@ class DEQLayer(EquilibriumModule):
             sample_index: In place of `batch_dims`, the sample of each index along the state's first axis,
                 such as PyTorch Geometric's `batch`. Shape (nodes,).
             has_aux: In place of the layer's own, for this call.
+            halt: A rule that says when each sample is finished, in place of the convergence test. See
+                `solve_equilibrium`.
             return_result: Return the whole `SolverResult`.
             **kwargs: Keyword arguments of the transition, treated as `args` are.
 
@@ -99,7 +103,9 @@ class DEQLayer(EquilibriumModule):
         config = self.config if config is None else resolve_config(config)
         batch_dims = self.batch_dims if batch_dims is None else batch_dims
         has_aux = self.has_aux if has_aux is None else has_aux
-        problem = user_problem(self.transition, z0, config, args, kwargs, batch_dims, sample_index, has_aux)
+        problem = user_problem(
+            self.transition, z0, config, args, kwargs, batch_dims, sample_index, has_aux, halt
+        )
         result = self.solve(problem, config)
         if return_result:
             return result

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._torch import pytree
 from .checks import check_counts
 from .config import SolverConfig
+from .halting import HaltingRule
 from .problem import Map, Problem
 from .state import State
 
@@ -40,6 +41,7 @@ def user_problem(
     batch_dims: int | None = None,
     sample_index: Tensor | None = None,
     has_aux: bool = False,
+    halt: HaltingRule | None = None,
 ) -> Problem:
     """The problem whose map is `f`'s value. The keywords travel in `args`, so that their rows are cut too."""
     if not callable(f):
@@ -48,6 +50,8 @@ def user_problem(
         raise TypeError(f"args must be a tuple; got {type(args).__name__}. Write args=(x,).")
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(f"kwargs must be a dict; got {type(kwargs).__name__}. Write kwargs={{'mask': mask}}.")
+    if halt is not None and not callable(halt):
+        raise TypeError(f"halt must be a function of a SolverStep; got {type(halt).__name__}.")
     if batch_dims is not None:
         check_counts(0, batch_dims=batch_dims)
     if sample_index is not None:
@@ -55,7 +59,7 @@ def user_problem(
     elif batch_dims is None:
         batch_dims = _default_batch_dims(z0, config)
     if not kwargs and not has_aux:
-        return Problem(f, z0, tuple(args), batch_dims, sample_index=sample_index)
+        return Problem(f, z0, tuple(args), batch_dims, sample_index=sample_index, halt=halt)
     return Problem(
         _Forwarding(f, 0 if has_aux else None),
         z0,
@@ -63,6 +67,7 @@ def user_problem(
         batch_dims,
         sample_index=sample_index,
         aux=_Forwarding(f, 1) if has_aux else None,
+        halt=halt,
     )
 
 

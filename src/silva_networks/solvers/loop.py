@@ -11,10 +11,21 @@ import torch
 from torch import Tensor
 
 from .config import SolverConfig
+from .halting import ask, shows_running_rows
 from .isolation import may_be_displaced
 from .methods import Method, Picard
 from .progress import Progress
-from .result import CONVERGED, DIVERGED, MAX_ITER, NON_FINITE, SINGULAR, STALLED, UNREPEATABLE, SolveRecord
+from .result import (
+    CONVERGED,
+    DIVERGED,
+    HALTED,
+    MAX_ITER,
+    NON_FINITE,
+    SINGULAR,
+    STALLED,
+    UNREPEATABLE,
+    SolveRecord,
+)
 from .rounding import Steps, floor_of, is_undetermined, largest_noise, may_be_undetermined, usual_noise
 from .samples import samples_of
 from .state import Floats, Indices, Layout, Mask
@@ -52,6 +63,8 @@ def iterate(
     solve = _Solve(system, criteria, keep_at, returns_last=solver == Picard.name)
     plan = attempts(solver, config, system, criteria.budget)
     solve.run_first(next(plan))
+    if system.problem.halt:  # No fixed point is claimed, so there is none to search for or to confirm.
+        return solve.outcome()
     if not first_attempt_only:
         solve.run_rest(plan, config)
     solve.settle_statuses(solver)
@@ -116,7 +129,8 @@ class _Solve:
             self.codes[:] = self.residuals[:] = CONVERGED
             self.is_final[:] = True
         else:
-            _Run(self, attempt, self.system.start, np.arange(len(self.z))).finish()
+            run = _HaltingRun if self.system.problem.halt else _Run
+            run(self, attempt, self.system.start, np.arange(len(self.z))).finish()
 
     def run_rest(self, plan: Iterator[Attempt], config: SolverConfig) -> None:
         if self.jumped.any() and self.criteria.budget is None and self.system.iteration is None:
@@ -238,17 +252,21 @@ class _Run:
         self._begin()
         while self.monitor.open.any() and solve.step != solve.criteria.budget:
             self._drop_finished_rows()
-            steps = steps_to_check(self.system, self.monitor, self.x, solve.step - self.first_step)
-            if not (self.monitor.rounding.is_suspected and self.method.damping):
-                steps = self.method.plan(self.system, self.monitor, self.x, steps)
-            self.x, taken = self.method.advance(self.system, self.monitor, self.x, self._until_stop(steps))
-            solve.step += taken
-            self._check(expect_last=taken >= 0.8 * self.monitor.remaining)
-            if self.monitor.open.any():
-                self._give_up(self.progress.stuck(self.method.damping))
+            self._advance()
         if solve.step == solve.criteria.budget:
             solve.codes[self.rows[self.monitor.open]] = MAX_ITER
         self._hand_in()
+
+    def _advance(self) -> None:
+        solve = self.solve
+        steps = steps_to_check(self.system, self.monitor, self.x, solve.step - self.first_step)
+        if not (self.monitor.rounding.is_suspected and self.method.damping):
+            steps = self.method.plan(self.system, self.monitor, self.x, steps)
+        self.x, taken = self.method.advance(self.system, self.monitor, self.x, self._until_stop(steps))
+        solve.step += taken
+        self._check(expect_last=taken >= 0.8 * self.monitor.remaining)
+        if self.monitor.open.any():
+            self._give_up(self.progress.stuck(self.method.damping))
 
     def _begin(self) -> None:
         solve = self.solve
@@ -354,6 +372,53 @@ class _Run:
         if len(values) == len(self.solve.z):
             return values
         return self.solve.z.index_copy(0, torch.as_tensor(self.rows, device=values.device), values)
+
+
+class _HaltingRun(_Run):
+    """A user's rule takes the place of the convergence test. It judges the step that was just taken, so
+    a check costs no evaluation, and a row that it halts takes no further step."""
+
+    def _begin(self) -> None:
+        self.best = self.x
+
+    def _advance(self) -> None:
+        solve = self.solve
+        system = self.system
+        previous = self.x
+        self.x = self.best = self.method.advance(system, self.monitor, previous, 1)[0]
+        solve.step += 1
+        size, move = system.norms(self.x.detach(), self.x.detach() - previous.detach())
+        reported = move / (size + 1e-300) if solve.criteria.relative else move
+        solve.residuals[self.rows] = reported
+        solve.steps[self.rows] = solve.step
+        solve.history.append(float(reported.max()))
+        solve.checked_at.append(solve.step)
+        halted = self._ask(previous)
+        is_lost = ~np.isfinite(size)
+        solve.codes[self.rows[halted]] = HALTED
+        solve.codes[self.rows[is_lost]] = NON_FINITE
+        self.monitor.open = ~(halted | is_lost)
+        if solve.step in solve.keep_at and solve.step != solve.criteria.budget and self.monitor.open.any():
+            solve.kept[solve.step] = self._merged(self.x)
+
+    def _ask(self, previous: Tensor) -> Mask:
+        layout = self.system.layout
+        rule = self.system.problem.halt
+        assert rule is not None
+        if shows_running_rows(layout):
+            return ask(rule, layout, self.x, previous, self.solve.step, self.rows)
+        return ask(rule, layout, self._merged(self.x), self._merged(previous), self.solve.step, self.rows)
+
+    def _drop_finished_rows(self) -> None:
+        if self.monitor.open.all():
+            return
+        staying = np.flatnonzero(self.monitor.open)
+        self.solve.z = self._merged(self.x)
+        self.x = self.system.release(staying, self.x)
+        self.rows = self.rows[staying]
+
+    def _hand_in(self) -> None:
+        self.solve.z = self._merged(self.best)
 
 
 @np.errstate(all="ignore")

@@ -46,6 +46,7 @@ class Problem:
         batch_dims: Leading axes that hold independent samples.
         sample_index: In place of `batch_dims`, the sample of each index of the state's first axis.
         aux: `aux(z, *args)` is evaluated at the solution, for `SolverResult.aux`.
+        halt: A user's rule, which says in place of the convergence test when a sample is finished.
 
     The other attributes change only the speed:
 
@@ -75,3 +76,4 @@ class Problem:
     start_is_solution: bool = False
     sample_index: Tensor | None = None
     aux: Callable[..., Any] | None = None
+    halt: Callable[[Any], Tensor | bool] | None = None

@@ -27,7 +27,7 @@ class SolveTotals:
     """Running totals over the solves in one direction, in bounded memory. `a + b` merges two.
 
     Attributes:
-        failed: Solves in which some sample did not converge.
+        failed: Solves in which some sample neither converged nor was halted.
         iterations: The steps of all solves together.
         max_residual: The worst residual that a solve ended with; NaN once one was not finite.
         statuses: How many samples ended in each way.
@@ -64,7 +64,7 @@ class SolveTotals:
         steps = record.iterations
         self.solves += 1
         if len(codes) and codes.item(codes.argmax()):
-            self.failed += 1
+            self.failed += bool(record._failures.size)
             self.statuses = _merge(
                 self.statuses, dict(zip(STATUSES, np.bincount(codes).tolist(), strict=False))
             )

@@ -23,9 +23,10 @@ STATUSES = (
     "unrepeatable",
     "infeasible",
     "unbounded",
+    "halted",
 )
-CONVERGED, MAX_ITER, STALLED, DIVERGED, NON_FINITE, SINGULAR, UNREPEATABLE, INFEASIBLE, UNBOUNDED = range(
-    len(STATUSES)
+CONVERGED, MAX_ITER, STALLED, DIVERGED, NON_FINITE, SINGULAR, UNREPEATABLE, INFEASIBLE, UNBOUNDED, HALTED = (
+    range(len(STATUSES))
 )
 
 # What the solver saw, and then what may help.
@@ -97,8 +98,13 @@ class SolveRecord:
 
     @property
     def converged(self) -> bool:
-        """Whether every sample did."""
+        """Whether every sample did. One that a `halt` rule stopped did not."""
         return not self._codes.any()
+
+    @property
+    def _failures(self) -> NDArray[np.int64]:
+        """The codes of the samples that neither converged nor were halted."""
+        return self._codes[(self._codes != CONVERGED) & (self._codes != HALTED)]
 
     @property
     def residual(self) -> float:
@@ -108,7 +114,7 @@ class SolveRecord:
     @property
     def status(self) -> tuple[str, ...]:
         """Each sample's outcome: converged, max_iter, stalled, diverged, non-finite, singular,
-        unrepeatable, or for a quadratic program infeasible or unbounded."""
+        unrepeatable, under a `halt` rule halted, or for a quadratic program infeasible or unbounded."""
         return tuple(STATUSES[code] for code in self._codes)
 
     @property
@@ -198,14 +204,14 @@ def report_failure(
     result: SolverResult, direction: str, on_failure: str | None, remedies: dict[int, str] | None = None
 ) -> None:
     """Raises or warns. `remedies` replace the advice for fixed points, where the problem is another kind."""
-    if result.converged or on_failure == "ignore":
+    if result.converged or on_failure == "ignore" or not result._failures.size:
         return
     advice = _REMEDIES | (remedies or {})
     preset = "" if remedies else _PRESET_ADVICE
-    codes = np.unique(result._codes[result._codes != CONVERGED]).tolist()
+    codes = np.unique(result._failures).tolist()
     if on_failure == "tolerate" and NON_FINITE not in codes:
         message = (
-            f"{np.count_nonzero(result._codes)} of {len(result._codes)} samples did not converge in the "
+            f"{result._failures.size} of {len(result._codes)} samples did not converge in the "
             f"{direction} solve, and keep their best iterates. Train for longer, or raise penalty, tol or "
             "max_iter in SolverConfig.for_training()."
         )

@@ -15,6 +15,7 @@ from .calls import user_problem
 from .checks import suggests_keywords
 from .config import SolverConfig, resolve_config
 from .exporting import solve_in_graph
+from .halting import HaltingRule, halting_config
 from .problem import Map, Problem
 from .recorder import active_recorders
 from .result import SolverResult
@@ -33,6 +34,7 @@ def solve_equilibrium(
     batch_dims: int | None = None,
     sample_index: Tensor | None = None,
     has_aux: bool = False,
+    halt: HaltingRule | None = None,
 ) -> SolverResult:
     """Solves `z = f(z, *args, **kwargs)`, and differentiates through the solution.
 
@@ -48,6 +50,9 @@ def solve_equilibrium(
         sample_index: In place of `batch_dims`, the sample of each index along the state's first axis,
             such as PyTorch Geometric's `batch`. Shape (nodes,).
         has_aux: `f` returns `(z, aux)`. `aux` at the solution is then `result.aux`.
+        halt: A rule that says when each sample is finished, in place of the convergence test. It gets a
+            `SolverStep` after each plain step, and returns a boolean for each sample. A sample that it halts
+            keeps that state, with the status `halted` and the exact gradient of its own steps.
 
     Returns:
         The solution `z` and the solve's record. `z` and `aux` are differentiable with respect to every
@@ -64,7 +69,7 @@ def solve_equilibrium(
         (2.0, 4.0)
     """
     config = resolve_config(config)
-    problem = user_problem(f, z0, config, args, kwargs, batch_dims, sample_index, has_aux)
+    problem = user_problem(f, z0, config, args, kwargs, batch_dims, sample_index, has_aux, halt)
     return solve(problem, config, Training if torch.is_grad_enabled() else None)
 
 
@@ -78,6 +83,8 @@ def solve(
     if not torch.compiler.is_exporting():
         for recorder in active_recorders():
             config = recorder._adjust(config)
+    if problem.halt:
+        config = halting_config(config, is_training=training is not None)
     mode: GradientMode = GRADIENT_MODES[config.backward_mode]
     if config.train_tol is not None:
         if training and not is_transformed():

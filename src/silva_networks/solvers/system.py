@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,6 +54,7 @@ class System:
         self.records: bool | None = None
         self.recorded: Evaluation | None = None
         self.last_point: Tensor | None = None
+        self._checks_cuts = not problem.trusted and problem.halt is None
         self._step = driver.step
         self._step_args = driver.args
         self._map_args = problem.args
@@ -146,7 +148,7 @@ class System:
         index = torch.as_tensor(rows, device=x.device)
         step_args = _select(self._step_args, index, len(x))
         kept = x[index]
-        if not self.problem.trusted and not self._reproduces(kept, self.step(x)[index], step_args):
+        if self._checks_cuts and not self._reproduces(kept, self.step(x)[index], step_args):
             self.can_cut = False
             return None
         self._map_args = _select(self._map_args, index, len(x)) if self.iteration else step_args
@@ -170,6 +172,24 @@ class System:
         self.samples = self.samples.select(rows)
         self.recent.clear()
         return x[index]
+
+    def release(self, rows: Indices, x: Tensor) -> Tensor:
+        """As `restrict`, for a halting rule, which cuts the batch too often to check each cut in full."""
+        if self.can_cut and len(x) == self.layout.rows:
+            leaving = np.setdiff1d(np.arange(len(x)), rows)
+            self.can_cut = self._are_independent(torch.tensor([leaving[0], rows[-1]], device=x.device), x)
+        return self.restrict(rows, x)
+
+    @torch.no_grad()
+    def _are_independent(self, pair: Tensor, x: Tensor) -> bool:
+        """Whether two rows repeat their last step without the batch, and one takes its next without the
+        other. The first test alone would pass for many a coupled map at a start of zeros."""
+        before, after = self.recent[-1]
+        args = _select(self._step_args, pair, len(x))
+        if not self._reproduces(before[pair], after[pair], args):
+            return False
+        together = self._call(self._step, x[pair], args)
+        return self._reproduces(x[pair[1:]], together[1:], _select(self._step_args, pair[1:], len(x)))
 
     def _reproduces(self, x: Tensor, fx: Tensor, args: tuple[Any, ...]) -> bool:
         # A map may capture a whole-batch tensor or couple samples; then it fails or differs here.

@@ -15,6 +15,7 @@ from .._torch.saving import unhooked
 from .._torch.side_effects import Freezer
 from .._torch.transforms import Transforms
 from .config import SolverConfig
+from .halting import HALTING_REMEDIES
 from .loop import Outcome, iterate
 from .problem import Iteration, Map, Problem
 from .products import Product
@@ -49,6 +50,8 @@ class Task:
             problem = replace(problem, batch_dims=limit)
         self.problem = problem
         self.config = config
+        if problem.halt:
+            self.remedies = HALTING_REMEDIES
         self.given_start = problem.start
         self.layout = self._layout_of(problem.start)
         self.freezer: Freezer | None = None
@@ -101,6 +104,9 @@ class Task:
         self._calls = 1
         if transformed:
             self.transforms = Transforms(first + start)
+        elif self.problem.halt:  # Copying each output costs less than the calls that would show a need to.
+            freezer.reuses_output = True
+            self._first_steps = [(start, self._first_steps[0][1].clone())]
         elif verifies:
             with unhooked():
                 self._verify(freezer, output, tracks_steps)
@@ -124,7 +130,7 @@ class Task:
                 return iterate(system, solver, self.config, self.criteria, keep_at)
         can_shrink = can_shrink and not keep_at and not (self.freezer and self.freezer.has_effects)
         outcome = iterate(self._system(can_shrink, records), solver, self.config, self.criteria, keep_at)
-        if NON_FINITE in outcome.record._codes and self.pin_infinities():
+        if NON_FINITE in outcome.record._codes and not self.problem.halt and self.pin_infinities():
             outcome = iterate(self._system(False, records), solver, self.config, self.criteria, keep_at)
         self._mark_unrepeatable(outcome.record)
         return outcome
