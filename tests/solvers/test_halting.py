@@ -74,6 +74,14 @@ def test_a_halted_sample_costs_nothing_more(problem, mode):
     assert 0 <= sum(rows) - DEPTHS.sum() <= 5
 
 
+def test_a_shared_argument_is_kept_whole_when_the_batch_shrinks_to_its_length(problem):
+    weight, x, start, f = problem
+    z = DEQLayer(lambda z, x, weight: torch.tanh(z @ weight + x), batch_dims=1)(
+        start, x, weight, halt=at_depths
+    )
+    assert_close(z, torch.stack([stepped(f, *sample) for sample in zip(start, x, DEPTHS, strict=True)]))
+
+
 def test_a_halted_token_stays_as_it_is_for_the_others(problem):
     weight, x, start, f = problem
     x, start, depths = x.view(2, 3, 5), start.view(2, 3, 5), DEPTHS.view(2, 3)

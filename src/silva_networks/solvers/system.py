@@ -58,6 +58,7 @@ class System:
         self._step = driver.step
         self._step_args = driver.args
         self._map_args = problem.args
+        self._present: Tensor | None = None  # The rows that are left, once the batch has been cut.
         self._held: tuple[Tensor, Tensor] | None = None  # The active rows, and the whole batch's state.
 
     def is_small(self, x: Tensor) -> bool:
@@ -146,12 +147,17 @@ class System:
         """Keeps only `rows` of the batch, and returns those of the iterate `x`. If the map turns out to
         need the other rows, nothing changes and the result is None."""
         index = torch.as_tensor(rows, device=x.device)
-        step_args = _select(self._step_args, index, len(x))
+        # Rows are picked from the whole batch's arguments, since a shared tensor may be as long as a cut batch.
+        present = index if self._present is None else self._present[index]
+        step_args = _select((self.iteration or self.problem).args, present, self.layout.rows)
         kept = x[index]
         if self._checks_cuts and not self._reproduces(kept, self.step(x)[index], step_args):
             self.can_cut = False
             return None
-        self._map_args = _select(self._map_args, index, len(x)) if self.iteration else step_args
+        self._map_args = (
+            _select(self.problem.args, present, self.layout.rows) if self.iteration else step_args
+        )
+        self._present = present
         self._step_args = step_args
         steps = [(kept, fx[index]) for known, fx in self.recent if known is x]
         self.recent = deque(steps, maxlen=2)
