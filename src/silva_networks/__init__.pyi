@@ -134,6 +134,7 @@ from .solvers.result import ConvergenceWarning as ConvergenceWarning
 from .solvers.result import SolverResult as SolverResult
 from .solvers.roots import solve_root as solve_root
 from .solvers.solve import solve_equilibrium as solve_equilibrium
+from .solvers.warm_start import WarmStart as WarmStart
 from .tasks.catalog import TaskError as TaskError
 from .tasks.user.prediction import Run as Run
 from .tasks.user.prediction import load_run as load_run

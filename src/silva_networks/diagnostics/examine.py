@@ -174,6 +174,7 @@ class Examination:
             map=shifted,
             args=(),
             iteration=None,
+            warm_start=None,
             linear=None,
             aux=None,
             sample_index=layout.sample_index,

@@ -13,6 +13,7 @@ from ..solvers.halting import HaltingRule
 from ..solvers.problem import Map
 from ..solvers.result import SolverResult
 from ..solvers.state import State
+from ..solvers.warm_start import WarmStart
 from .base import EquilibriumModule
 
 
@@ -75,6 +76,7 @@ class DEQLayer(EquilibriumModule):
         sample_index: Tensor | None = None,
         has_aux: bool | None = None,
         halt: HaltingRule | None = None,
+        warm_start: WarmStart | None = None,
         return_result: bool = False,
         **kwargs: Any,
     ) -> State | SolverResult:
@@ -91,6 +93,8 @@ class DEQLayer(EquilibriumModule):
             has_aux: In place of the layer's own, for this call.
             halt: A rule that says when each sample is finished, in place of the convergence test. See
                 `solve_equilibrium`.
+            warm_start: For a sequence of nearby calls: starts this solve, and its backward solves, from an
+                extrapolation of the earlier ones that were given the same object.
             return_result: Return the whole `SolverResult`.
             **kwargs: Keyword arguments of the transition, treated as `args` are.
 
@@ -104,7 +108,7 @@ class DEQLayer(EquilibriumModule):
         batch_dims = self.batch_dims if batch_dims is None else batch_dims
         has_aux = self.has_aux if has_aux is None else has_aux
         problem = user_problem(
-            self.transition, z0, config, args, kwargs, batch_dims, sample_index, has_aux, halt
+            self.transition, z0, config, args, kwargs, batch_dims, sample_index, has_aux, halt, warm_start
         )
         result = self.solve(problem, config)
         if return_result:

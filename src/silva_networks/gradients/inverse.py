@@ -55,7 +55,7 @@ class Inverse(ABC):
         self._layout = task.layout
         self.criteria = StoppingCriteria(tol, is_relative, config.backward_max_iter, task.layout.eps)
         self._hints: dict[str, Any] = {"cost": task.problem.cost, "trusted": task.problem.trusted}
-        self._eps = max(task.layout.eps, torch.finfo(task.autocast).eps if task.autocast else 0)
+        self._eps = task.eps
 
     def apply(self, jacobian: Jacobian, rhs: Tensor, transposed: bool) -> Tensor:
         if rhs.numel() == 0:
@@ -92,8 +92,12 @@ class Inverse(ABC):
     @abstractmethod
     def _solve(self, jacobian: Jacobian, product: Product, rhs: Tensor, transposed: bool) -> Tensor: ...
 
-    def _problem(self, product: Product, rhs: Tensor) -> Problem:
-        return Problem(lambda v: product(v) + rhs, rhs, linear=product, **self._hints)
+    def _problem(
+        self, product: Product, rhs: Tensor, start: Tensor, amplification: float | None = None
+    ) -> Problem:
+        return Problem(
+            lambda v: product(v) + rhs, start, linear=product, amplification=amplification, **self._hints
+        )
 
     def _scales(self, product: Product, rhs: Tensor) -> Tensor:
         """Powers of two that bring the rows to unit size, where a tiny loss neither underflows nor slows
@@ -129,6 +133,9 @@ class ExactInverse(Inverse):
         self._records = result._backward
         self._is_opaque = not task.problem.trusted
         self._leftover: float | None = None
+        # Where solutions are not isolated, a guess could change the gradient of the start.
+        is_warm = task.warm_start and not any(p.requires_grad for p in task.layout.parts(task.given_start))
+        self._series = iter(task.warm_start._backward if task.warm_start and is_warm else ())
 
     def is_singular(self, jacobian: Jacobian) -> bool:
         with torch.no_grad():
@@ -153,14 +160,23 @@ class ExactInverse(Inverse):
     def _solve(self, jacobian: Jacobian, product: Product, rhs: Tensor, transposed: bool) -> Tensor:
         scale = self._scales(product, rhs)
         unit = (rhs / scale).nan_to_num_(0.0)
-        null_part = None
-        if transposed and self._adjoint is not None:
-            outcome = self._iterate(self._restated(product, unit, jacobian.output), self._layout)
-        elif transposed and self._is_opaque and self.criteria.budget is None:
-            outcome, null_part = self._solve_if_not_isolated(jacobian, product, unit)
+
+        def run(start: Tensor, amplification: float | None) -> Outcome:
+            problem = self._problem(product, unit, start, amplification)
+            null_part = None
+            if transposed and self._adjoint is not None:
+                outcome = self._iterate(self._restated(product, unit, jacobian.output), self._layout)
+            elif transposed and self._is_opaque and self.criteria.budget is None:
+                outcome, null_part = self._solve_if_not_isolated(jacobian, problem, product, unit)
+            else:
+                outcome = self._iterate(problem, self._layout.with_rows(len(rhs)))
+            self.null_part = None if null_part is None else null_part * scale
+            return outcome
+
+        if series := next(self._series, None):
+            outcome = series.solve(run, unit, replace(self.criteria, eps=self._eps), scale)
         else:
-            outcome = self._iterate(self._problem(product, unit), self._layout.with_rows(len(rhs)))
-        self.null_part = None if null_part is None else null_part * scale
+            outcome = run(unit, None)
         self._records[:] = [outcome.record]
         for recorder in self._recorders:
             recorder._note_backward(outcome.record)
@@ -170,11 +186,10 @@ class ExactInverse(Inverse):
         return outcome.z * scale
 
     def _solve_if_not_isolated(
-        self, jacobian: Jacobian, product: Product, rhs: Tensor
+        self, jacobian: Jacobian, problem: Problem, product: Product, rhs: Tensor
     ) -> tuple[Outcome, Tensor | None]:
         """The solve, and the null part of `rhs` if it has one. That is looked for before any sturdier
         method can take an eigenvalue that is 1 but for rounding, and return a huge v."""
-        problem = self._problem(product, rhs)
         layout = self._layout.with_rows(len(rhs))
         outcome = self._iterate(problem, layout, first_attempt_only=True)
         if not outcome.record.converged:
@@ -251,6 +266,6 @@ class ShineInverse(Inverse):
             fits = (rhs + product(guess) - guess).norm(dim=1, keepdim=True) < size
             guess = torch.where(suspect & ~fits, rhs, guess)
         if steps := self._config.shine_refine_steps:
-            system = System(replace(self._problem(product, rhs), start=guess), self._layout.packed())
+            system = System(self._problem(product, rhs, guess), self._layout.packed())
             guess = iterate(system, "broyden", self._config, replace(self.criteria, budget=steps)).z
         return guess * scale

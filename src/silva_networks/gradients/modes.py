@@ -13,6 +13,7 @@ from ..solvers.loop import Outcome, record_of_steps
 from ..solvers.products import Product
 from ..solvers.result import SolverResult
 from ..solvers.task import Task
+from ..solvers.warm_start import WarmStart
 from .implicit import attach_implicit
 from .inverse import ExactInverse, Inverse, NeumannInverse, ShineInverse
 from .reversible import iterate_reversibly
@@ -42,7 +43,26 @@ class GradientMode:
         return result
 
     def iterate(self, task: Task) -> Outcome:
+        if task.warm_start:
+            return self._iterate_warm(task, task.warm_start)
         task.inspect()
+        return self._iterate_inspected(task)
+
+    def _iterate_warm(self, task: Task, warm_start: WarmStart) -> Outcome:
+        is_inspected = False
+
+        def run(start: Tensor, amplification: float | None) -> Outcome:
+            nonlocal is_inspected
+            task.problem = replace(task.problem, start=task.layout.unpack(start), amplification=amplification)
+            if not is_inspected:  # Only once, so that a second run has the same dropout masks.
+                task.inspect()
+                is_inspected = True
+            return self._iterate_inspected(task)
+
+        criteria = replace(task.criteria, eps=task.eps)
+        return warm_start._forward.solve(run, task.layout.pack(task.problem.start).detach(), criteria)
+
+    def _iterate_inspected(self, task: Task) -> Outcome:
         records = self.records(task)
         with torch.no_grad(), unhooked():
             return task.iterate(task.config.solver, records=records)

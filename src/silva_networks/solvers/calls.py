@@ -13,6 +13,7 @@ from .config import SolverConfig
 from .halting import HaltingRule
 from .problem import Map, Problem
 from .state import State
+from .warm_start import WarmStart
 
 
 class _Forwarding:
@@ -42,6 +43,7 @@ def user_problem(
     sample_index: Tensor | None = None,
     has_aux: bool = False,
     halt: HaltingRule | None = None,
+    warm_start: WarmStart | None = None,
 ) -> Problem:
     """The problem whose map is `f`'s value. The keywords travel in `args`, so that their rows are cut too."""
     if not callable(f):
@@ -52,6 +54,11 @@ def user_problem(
         raise TypeError(f"kwargs must be a dict; got {type(kwargs).__name__}. Write kwargs={{'mask': mask}}.")
     if halt is not None and not callable(halt):
         raise TypeError(f"halt must be a function of a SolverStep; got {type(halt).__name__}.")
+    if warm_start is not None and not isinstance(warm_start, WarmStart):
+        raise TypeError(
+            f"warm_start must be a WarmStart; got {type(warm_start).__name__}. Make one WarmStart() "
+            "before the loop, or pass a state to start from as z0."
+        )
     if batch_dims is not None:
         check_counts(0, batch_dims=batch_dims)
     if sample_index is not None:
@@ -59,7 +66,9 @@ def user_problem(
     elif batch_dims is None:
         batch_dims = _default_batch_dims(z0, config)
     if not kwargs and not has_aux:
-        return Problem(f, z0, tuple(args), batch_dims, sample_index=sample_index, halt=halt)
+        return Problem(
+            f, z0, tuple(args), batch_dims, sample_index=sample_index, halt=halt, warm_start=warm_start
+        )
     return Problem(
         _Forwarding(f, 0 if has_aux else None),
         z0,
@@ -68,6 +77,7 @@ def user_problem(
         sample_index=sample_index,
         aux=_Forwarding(f, 1) if has_aux else None,
         halt=halt,
+        warm_start=warm_start,
     )
 
 

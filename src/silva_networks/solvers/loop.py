@@ -45,6 +45,7 @@ class Outcome:
     states: dict[int, Tensor]
     system: System
     method: Method
+    amplification: float = 1.0  # The largest ratio of error to residual that was seen.
 
 
 @np.errstate(all="ignore")
@@ -114,7 +115,7 @@ class _Solve:
         self.steps = np.zeros(count, dtype=np.int64)
         self.residuals = np.full(count, np.nan)
         self.lowest = np.full(count, np.inf)
-        self.amplification = np.ones(count)
+        self.amplification = np.full(count, system.problem.amplification or 1.0)
         self.longest_move = np.zeros(count)
         self.jumped = np.zeros(count)
         self.magnified = np.zeros(count)
@@ -200,7 +201,8 @@ class _Solve:
         per_sample = map(self.samples.of_rows, (self.codes, self.steps, self.residuals))
         course = (self.history or [0.0], self.checked_at or [0])
         record = SolveRecord(self.method.name, self.step, self.system.evaluations, *course, *per_sample)
-        return Outcome(self.z, record, self.kept, self.system, self.method)
+        amplification = self.amplification.max(initial=1.0)
+        return Outcome(self.z, record, self.kept, self.system, self.method, amplification)
 
     def _cannot_restart(self) -> bool:
         """An unrolled solve differentiates one iteration's steps, and cannot change to the map's."""

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
 from .state import State
+
+if TYPE_CHECKING:
+    from .warm_start import WarmStart
 
 Map = Callable[..., State]
 Cost = Literal["cheap", "moderate", "expensive"]
@@ -62,6 +65,9 @@ class Problem:
         cost: Of one step: `cheap` is a few passes over the state, and `expensive` is far more than a
             convergence check. By default it is guessed from the state's size.
         start_is_solution: `start` comes from a closed form, so one evaluation should confirm it.
+        warm_start: Has the solutions of earlier problems like this one.
+        amplification: Says that `start` is near the solution, and gives the ratio of error to residual
+            that was measured nearby, since a short solve cannot measure it well.
     """
 
     map: Map
@@ -77,3 +83,5 @@ class Problem:
     sample_index: Tensor | None = None
     aux: Callable[..., Any] | None = None
     halt: Callable[[Any], Tensor | bool] | None = None
+    warm_start: WarmStart | None = None
+    amplification: float | None = None

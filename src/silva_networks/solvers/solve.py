@@ -21,6 +21,7 @@ from .recorder import active_recorders
 from .result import SolverResult
 from .state import State
 from .task import Task
+from .warm_start import WarmStart
 
 
 @suggests_keywords
@@ -35,6 +36,7 @@ def solve_equilibrium(
     sample_index: Tensor | None = None,
     has_aux: bool = False,
     halt: HaltingRule | None = None,
+    warm_start: WarmStart | None = None,
 ) -> SolverResult:
     """Solves `z = f(z, *args, **kwargs)`, and differentiates through the solution.
 
@@ -53,6 +55,8 @@ def solve_equilibrium(
         halt: A rule that says when each sample is finished, in place of the convergence test. It gets a
             `SolverStep` after each plain step, and returns a boolean for each sample. A sample that it halts
             keeps that state, with the status `halted` and the exact gradient of its own steps.
+        warm_start: For a sequence of nearby solves: starts this one, and its backward solves, from an
+            extrapolation of the earlier ones that were given the same object.
 
     Returns:
         The solution `z` and the solve's record. `z` and `aux` are differentiable with respect to every
@@ -69,7 +73,7 @@ def solve_equilibrium(
         (2.0, 4.0)
     """
     config = resolve_config(config)
-    problem = user_problem(f, z0, config, args, kwargs, batch_dims, sample_index, has_aux, halt)
+    problem = user_problem(f, z0, config, args, kwargs, batch_dims, sample_index, has_aux, halt, warm_start)
     return solve(problem, config, Training if torch.is_grad_enabled() else None)
 
 

@@ -139,6 +139,8 @@ def steps_to_check(system: System, monitor: Monitor, x: Tensor, taken: int) -> i
     mislead, so the distance grows only with the steps `taken` so far."""
     if monitor.rounding.is_suspected:
         return _FIRST_CHECK + 1
+    if taken == 0 and system.problem.amplification:
+        return 1
     if taken == 0 or monitor.remaining == math.inf:
         return max(_FIRST_CHECK, taken // 4)
     if system.is_small(x):  # Then it is better to overshoot than to check twice.

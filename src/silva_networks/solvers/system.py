@@ -18,7 +18,7 @@ from .state import Floats, Indices, Layout
 
 # Below this many elements, an operation's call overhead outweighs its arithmetic.
 _SMALL_STATE = 1 << 15
-_REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError, ArithmeticError)
+REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError, ArithmeticError)
 
 
 class System:
@@ -201,7 +201,7 @@ class System:
         # A map may capture a whole-batch tensor or couple samples; then it fails or differs here.
         try:
             output = self._call(self._step, x, args)
-        except _REFUSALS:
+        except REFUSALS:
             return False
         if output.shape != fx.shape:
             return False
@@ -233,7 +233,7 @@ def _nan_if_refused(function: Product, x: Tensor) -> Tensor:
         return function(x)
     except torch.OutOfMemoryError:
         raise
-    except _REFUSALS:
+    except REFUSALS:
         return torch.full_like(x, torch.nan)
 
 

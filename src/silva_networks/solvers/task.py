@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.modes import autocast_dtype, is_transformed, unwrapped
+from .._torch.modes import autocast_dtype, is_in_backward, is_transformed, unwrapped
 from .._torch.saving import unhooked
 from .._torch.side_effects import Freezer
 from .._torch.transforms import Transforms
@@ -37,6 +37,7 @@ class Task:
         transforms: The `torch.func` transforms around the solve, if any.
         uses_autograd: Whether the map's first value had a gradient.
         given_start: The start as the caller gave it, with its graph.
+        warm_start: The problem's, if this solve can use it.
     """
 
     remedies: dict[int, str] | None = None  # For `report_failure`.
@@ -53,6 +54,7 @@ class Task:
         if problem.halt:
             self.remedies = HALTING_REMEDIES
         self.given_start = problem.start
+        self.warm_start = problem.warm_start if _can_start_warm(problem, config) else None
         self.layout = self._layout_of(problem.start)
         self.freezer: Freezer | None = None
         self.transforms: Transforms | None = None
@@ -70,6 +72,11 @@ class Task:
     def criteria(self) -> StoppingCriteria:
         config = self.config
         return StoppingCriteria(config.tol, config.stop_mode == "relative", config.max_iter, self.layout.eps)
+
+    @property
+    def eps(self) -> float:
+        """The precision in which the map computes, as far as dtypes tell."""
+        return max(self.layout.eps, torch.finfo(self.autocast).eps if self.autocast else 0)
 
     @property
     def function(self) -> Product:
@@ -130,7 +137,8 @@ class Task:
                 return iterate(system, solver, self.config, self.criteria, keep_at)
         can_shrink = can_shrink and not keep_at and not (self.freezer and self.freezer.has_effects)
         outcome = iterate(self._system(can_shrink, records), solver, self.config, self.criteria, keep_at)
-        if NON_FINITE in outcome.record._codes and not self.problem.halt and self.pin_infinities():
+        may_pin = not (self.problem.halt or self.problem.amplification)
+        if NON_FINITE in outcome.record._codes and may_pin and self.pin_infinities():
             outcome = iterate(self._system(False, records), solver, self.config, self.criteria, keep_at)
         self._mark_unrepeatable(outcome.record)
         return outcome
@@ -265,9 +273,8 @@ class Task:
     def _differ(self, left: Tensor, right: Tensor) -> bool:
         if torch.equal(left, right) or left.numel() == 0:
             return False
-        eps = max(self.layout.eps, torch.finfo(self.autocast).eps if self.autocast else 0)
         # On a GPU, sums run in any order, and TF32 magnifies their last digits.
-        limit = max(self.criteria.tolerance, usual_noise(eps), 0 if left.is_cpu else 2.0**-9)
+        limit = max(self.criteria.tolerance, usual_noise(self.eps), 0 if left.is_cpu else 2.0**-9)
         return bool(((left - right).norm(dim=1) > limit * left.norm(dim=1)).any())
 
     def _system(self, can_shrink: bool, records: bool | None) -> System:
@@ -279,6 +286,7 @@ class Task:
             system.start = self._first_steps[0][0]
             system.recent.extend(self._first_steps)
         self._first_steps = []
+        self._calls = 0
         return system
 
     def _lowered(self, transforms: Transforms) -> Problem:
@@ -310,3 +318,12 @@ class Task:
                 adjoint=None,
                 linear=lowered(problem.linear, problem.args),
             )
+
+
+def _can_start_warm(problem: Problem, config: SolverConfig) -> bool:
+    """Not if the steps matter, or if the call is not the next of a sequence: a transform's, or a
+    checkpoint's repeat of an earlier one."""
+    if problem.warm_start is None:
+        return False
+    needs_own_steps = problem.halt or config.follows_steps or config.kept_steps or config.max_iter == 0
+    return not (needs_own_steps or is_transformed() or is_in_backward())
