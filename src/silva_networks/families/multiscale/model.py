@@ -194,7 +194,7 @@ class SILVAMultiscaleDEQ(EquilibriumModule):
     @uncompiled
     def _solve(self, injections: tuple[Tensor, ...], initial_states: Sequence[Tensor] | None) -> SolverResult:
         start = _start(initial_states, injections)
-        problem = Problem(self.transition, start, (injections,), batch_dims=1, cost="expensive")
+        problem = Problem(self.transition, start, (injections,), batch_dims=1, cost="moderate")
         default_transition = can_bypass(self.transition, SILVAMultiscaleDEQ.transition)
         if default_transition and can_bypass(self.transition_module, self._fingerprint):
             problem = replace(problem, map=snapshot(self.transition_module), trusted=True)  # No inspection.
