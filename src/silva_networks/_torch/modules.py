@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -89,13 +90,21 @@ def snapshot(module: Module, *only: str) -> Module:
     `copy.deepcopy` would cut the copies from the graph.
     """
     submodules: Any = module._modules
-    weights = {
-        name: weight.clone(memory_format=torch.channels_last if weight.ndim == 4 else torch.preserve_format)
-        if weight is not None
-        else None
-        for name, weight in module._parameters.items()
-    }
-    copy = object.__new__(type(module))
+    weights = {name: _copy_of(weight) for name, weight in module._parameters.items()}
     parts = {name: snapshot(submodules[name]) for name in only or submodules}
-    vars(copy).update(vars(module), _parameters=weights, _modules=parts)
+    copy: Any = object.__new__(_without_hooks(type(module)))
+    # As plain attributes too, since `nn.Module.__getattr__` takes as long as a small operation.
+    vars(copy).update(vars(module), _parameters=weights, _modules=parts, **weights, **parts)
     return copy
+
+
+def _copy_of(weight: Tensor | None) -> Tensor | None:
+    if weight is not None and weight.ndim == 4:
+        return weight.clone(memory_format=torch.channels_last)
+    return weight.clone() if weight is not None and torch.is_grad_enabled() else weight
+
+
+@cache
+def _without_hooks(kind: type[nn.Module]) -> type:
+    """A subclass whose call is just its `forward`."""
+    return type(kind.__name__, (kind,), {"__call__": kind.forward})

@@ -31,7 +31,7 @@ def _check_attention(dim: int, heads: int, mode: str, chunk_size: int | None) ->
         check_counts(query_chunk_size=chunk_size)
 
 
-def _attend(qkv: Tensor, heads: int, mode: str, chunk_size: int | None) -> Tensor:
+def attend(qkv: Tensor, heads: int, mode: str, chunk_size: int | None) -> Tensor:
     """Self-attention from (batch, tokens, 3·dim) projections to (batch, tokens, dim)."""
     query, key, value = split_heads(qkv, heads)
     attention = explicit_attention if mode == "manual" else fused_attention
@@ -52,7 +52,7 @@ class _SelfAttention(nn.MultiheadAttention):
 
     def forward(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
         qkv = F.linear(tokens, self.in_proj_weight, self.in_proj_bias)
-        return self.out_proj(_attend(qkv, self.num_heads, self.mode, self.chunk_size))
+        return self.out_proj(attend(qkv, self.num_heads, self.mode, self.chunk_size))
 
 
 class InjectionBlock(nn.Module):
@@ -123,7 +123,7 @@ class SILVAInjectedSelfAttention(nn.Module):
         if class_injection is not None:
             check_shape("class_injection", class_injection, state.shape[0], 3 * self.dim)
             qkv = qkv + class_injection[:, None]
-        return self.output(_attend(qkv, self.heads, self.attention_mode, self.query_chunk_size))
+        return self.output(attend(qkv, self.heads, self.attention_mode, self.query_chunk_size))
 
 
 class SILVAEquilibriumTransformerBlock(nn.Module):

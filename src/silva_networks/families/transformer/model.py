@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, overload
 
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from ...solvers.config import SolverConfig
 from ...solvers.problem import Problem
 from ...solvers.result import SolverResult, register_as_pytree
 from ..base import EquilibriumModule
+from .fast import fused_problem
 from .layers import InjectionBlock, SILVAEquilibriumTransformerBlock, grid_positions
 
 _LOSSES = {"absolute": F.l1_loss, "squared": F.mse_loss}
@@ -268,16 +269,12 @@ class SILVAGenerativeEquilibriumTransformer(EquilibriumModule):
     @uncompiled
     def _solve(self, injection: Tensor, class_injection: Tensor | None, z0: Tensor | None) -> SolverResult:
         start = initial_state(z0, injection[..., : self.hidden_dim].contiguous())
-        problem = Problem(
-            self.transition, start, (injection, class_injection), batch_dims=1, cost="expensive"
-        )
         default_transition = can_bypass(self.transition, SILVAGenerativeEquilibriumTransformer.transition)
         if default_transition and can_bypass(self.equilibrium_blocks, self._fingerprint):
-            # Default blocks need no inspection, and only add the two injections, so that is done once.
             both = injection if class_injection is None else injection + class_injection[:, None]
-            transition = snapshot(self, "equilibrium_blocks").transition
-            problem = replace(problem, map=transition, args=(both,), trusted=True)
-        return self.solve(problem)
+            return self.solve(fused_problem(snapshot(self.equilibrium_blocks), start, both))
+        args = (injection, class_injection)
+        return self.solve(Problem(self.transition, start, args, batch_dims=1, cost="expensive"))
 
     def _inject(self, images: Tensor) -> Tensor:
         check_shape("images", images, "batch", self.in_channels, "height", "width")
