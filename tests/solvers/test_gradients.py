@@ -105,6 +105,14 @@ def test_hessian_vector_product_and_gradient_penalty_match_unrolling(float64):
     assert_close(second_order(tanh_layer), second_order(unrolled))
 
 
+def test_a_loss_on_the_gradient_takes_three_linear_solves(float64):
+    w, x = (0.2 * torch.randn(4, 4)).requires_grad_(), torch.randn(2, 4, requires_grad=True)
+    with SolveRecorder() as recorder:
+        (force,) = grad(tanh_layer(w, x).pow(3).sum(), x, create_graph=True)
+    force.square().sum().backward()
+    assert recorder.backward.solves == 3
+
+
 def test_captured_tensors_even_when_rebound():
     first, b = scalar(0.5), scalar(1.0)
     a = first

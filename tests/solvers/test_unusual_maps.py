@@ -164,6 +164,17 @@ class TestNotIsolated:
         assert gradcheck(stationary, logits, fast_mode=True)
         assert gradgradcheck(stationary, logits, fast_mode=True)
 
+    def test_the_path_still_counts_after_a_recorded_pass_that_did_not_need_it(self, float64):
+        rate = torch.tensor(0.4, requires_grad=True)
+
+        def drain(z):
+            return torch.stack((z[0] + rate * z[1].square(), rate * z[1], rate * z[2] + 1))
+
+        start = torch.ones(3)
+        z = solve_equilibrium(drain, start).z
+        assert_close(grad(z[2], rate, create_graph=True)[0], (1 - rate) ** -2)
+        assert_close(grad(z[0], rate), grad(iterated(drain, start, 60)[0], rate))
+
     def test_a_gradient_that_does_not_exist_raises(self):
         matrix = torch.rand(3, 3).softmax(0).requires_grad_()
         with pytest.raises(ConvergenceError, match="backward"):

@@ -160,7 +160,20 @@ class _Correction(Function):
         if step.jacobian is None:
             return *_pull_back_own(ctx, grad), None, None
         assert grad is not None
-        v = _multiply(grad, ctx.saved_tensors[0], replace(step, transposed=not step.transposed))
+        # In a second derivative, what reaches the first one's adjoint cancels but for the residual of the
+        # solve before, which is that of the earlier repetition's zero.
+        inverse = step.inverse
+        solution = ctx.saved_tensors[0]
+        may_cancel = (
+            solution is None
+            and inverse.order == 2
+            and not (inverse.takes_residual or torch.is_grad_enabled())
+        )
+        if may_cancel and step.order and inverse.is_leftover(grad):
+            return grad, torch.zeros_like(grad), None, None
+        v = _multiply(grad, solution, replace(step, transposed=not step.transposed))
+        if may_cancel and step.at_solution:
+            inverse.note_solution(v)
         return _direct_part(step, grad, v), v, None, None
 
     @staticmethod
@@ -219,19 +232,27 @@ def _pull_back_own(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor
         step.activations.give_back(saved)
     if grad is None:
         return None, None
-    jacobian = Jacobian(point, output, step.function, path=getattr(holder, "path", None))
+    later = inverse.postponed
+    inverse.postponed = None
+    jacobian = Jacobian(
+        point, output, step.function, path=getattr(holder if later is None else later, "path", None)
+    )
+    if step.order and inverse.has_higher_order and inverse.order > 1 and not (recording or step.function):
+        # The earlier repetition has the same first derivative, and must solve for other terms anyway.
+        inverse.postponed = jacobian
+        return grad, None
     if recording and step.function:
         return None, _pull_back_by_calling_again(step, Evaluation(point, output), grad)
     if recording or is_batched(grad):
         is_zero = is_leftover and recording and inverse.backward_passes == 1
-        v = _multiply(grad, None, _Step(inverse, jacobian, transposed=True), is_zero)
+        v = _multiply(grad, None, _Step(inverse, jacobian, transposed=True, order=step.order), is_zero)
     else:
         v = inverse.apply(jacobian, grad, transposed=True)
     direct = None if point.is_leaf else _direct_part(step, grad, v)
+    if (step.order or later) and (w := inverse.null_part) is not None:
+        inverse.null_part = _along_path(jacobian, grad, inverse)
+        direct = None if direct is None else direct + (inverse.null_part - w)
     if step.order:
-        if (w := inverse.null_part) is not None:
-            inverse.null_part = _along_path(jacobian, grad, inverse)
-            direct = None if direct is None else direct + (inverse.null_part - w)
         inverse.note_solution(v)
     if recording and (step.order or (is_side_gradient and inverse.order == 2)):
         v = v + _OrderLimit.apply(output, max(step.order - 1, 0))

@@ -38,6 +38,7 @@ class Inverse(ABC):
         has_higher_order: Whether autograd has recorded a backward pass through it.
         null_part: What the latest solve left out of its right-hand side; see `null_space`.
         backward_passes: How many have reached it.
+        postponed: The last repetition's Jacobian, if it has left its solve to the one before.
     """
 
     is_exact = False
@@ -50,6 +51,7 @@ class Inverse(ABC):
         self.order = config.derivative_order if self.is_exact else 1
         self.has_higher_order = False
         self.backward_passes = 0
+        self.postponed: Jacobian | None = None
         self.null_part: Tensor | None = None
         self._config = config
         self._layout = task.layout
