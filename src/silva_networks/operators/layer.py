@@ -11,10 +11,11 @@ from torch.nn import functional as F
 
 from .._torch import kernels
 from .._torch.modes import is_exporting, largest
+from ..solvers.buffers import is_large, large_empty
 from ..solvers.checks import check_shape
 from ..solvers.problem import Problem
 from .gate import is_unmodified, runs_as_written
-from .linear import LinearMap, is_large, large_empty
+from .linear import LinearMap
 
 Activation = Callable[[Tensor], Tensor]
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -15,25 +15,11 @@ from torch import Tensor
 from .._torch.kernels import product
 from .._torch.modes import is_exporting, is_transformed, largest
 from .._torch.modules import version
+from ..solvers.buffers import is_large, large_empty
 from ..solvers.products import pullback
 
-_LARGE_BYTES = 1 << 25  # From this size the C allocator maps fresh pages for every tensor.
 _KEPT_NOISE = 1 << 14
 _SCHULZ_STEPS = 36  # Enough for a Frobenius norm 10,000 times the least singular value.
-
-
-def is_large(z: Tensor) -> bool:
-    """Whether a product with the matrix `z` should be written into `large_empty`."""
-    if torch.compiler.is_compiling() or z.nbytes < _LARGE_BYTES or is_transformed():
-        return False
-    return z.ndim == 2 and z.is_cpu and z.dtype == torch.float32 and not torch.is_grad_enabled()
-
-
-def large_empty(rows: int, columns: int) -> Tensor:
-    """NumPy asks for huge pages and PyTorch does not; faulting in small ones takes as long as a product."""
-    flat = torch.from_numpy(np.empty(rows * columns + 16, np.float32))
-    skip = -flat.data_ptr() % 64 // 4  # A row that starts on a cache line is gathered in fewer reads.
-    return flat[skip : skip + rows * columns].view(rows, columns).detach()
 
 
 class LinearMap(ABC):

@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from .._torch.modes import is_batched, is_transformed
-from .linear import large_empty
+from ..solvers.buffers import large_empty
 from .memo import cached_tensors
 
 ALL_ROWS = slice(None)
@@ -22,7 +22,13 @@ _DENSE_FILL = 0.25  # Above this share of entries, a dense matrix is about as sm
 
 def row_blocks(z: Tensor) -> list[slice]:
     """The rows of a product with `z`, in blocks that stay in the cache and reuse their memory."""
-    if _needs_plain_ops(z) or z.numel() < 4 * _BLOCK or torch.is_grad_enabled() or not _suits_bags(z):
+    if (
+        torch.is_grad_enabled()
+        or is_transformed()
+        or z.numel() < 4 * _BLOCK
+        or is_batched(z)
+        or not _suits_bags(z)
+    ):
         return [ALL_ROWS]
     step = max(1, _BLOCK // z.shape[1])
     return [slice(first, first + step) for first in range(0, len(z), step)]
@@ -60,6 +66,23 @@ def _suits_bags(z: Tensor) -> bool:
     return z.is_cpu and z.dtype == torch.float32 and z.numel() > 0
 
 
+def _sorted(keys: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """A stable sort of integers under 2^bits, and where each came from.
+
+    NumPy sorts values alone with vector instructions, several times faster, so each carries its place.
+    """
+    shift = keys.shape[0].bit_length()
+    if not keys.is_cpu or bits + shift > 64 or is_transformed():
+        return keys.sort(stable=True)
+    packed = keys.numpy().astype(np.uint64)
+    packed <<= shift
+    packed |= np.arange(len(packed), dtype=np.uint32)
+    packed.sort()
+    order = packed & (1 << shift) - 1
+    packed >>= shift
+    return torch.from_numpy(packed.view(np.int64)).to(keys.dtype), torch.from_numpy(order.view(np.int64))
+
+
 class Pattern:
     """The positions of a square matrix's entries, sorted by row and then column, in int32."""
 
@@ -79,8 +102,9 @@ class Pattern:
             ordered = keys.sort().values
             entries = torch.searchsorted(ordered, keys)
         else:
-            ordered, entries = keys.unique(return_inverse=True)
-            entries = entries.int()
+            ordered, order = _sorted(keys, 2 * shift)
+            ordered, runs = ordered.unique_consecutive(return_inverse=True)
+            entries = torch.empty_like(order, dtype=torch.int32).scatter_(0, order, runs.int())
         pattern = Pattern(size, (ordered >> shift).int(), ordered.int() & (1 << shift) - 1)
         return pattern, entries[: rows.shape[0]], entries[rows.shape[0] :]
 
@@ -93,7 +117,7 @@ class Pattern:
     @cached_tensors
     def transpose(self) -> tuple[Pattern | None, Tensor]:
         """The transpose's pattern (None if it is this one), and where its entries lie in this one."""
-        rows, order = self.columns.sort(stable=True)
+        rows, order = _sorted(self.columns, self.size.bit_length())
         columns = self.rows.index_select(0, order)
         same = torch.equal(columns, self.columns) and torch.equal(rows, self.rows)
         return (None if same else Pattern(self.size, rows, columns)), order.int()
@@ -163,9 +187,8 @@ class Kernel:
             starts = starts - entries.start
             columns = columns[entries]
             values = values[entries]
-        return F.embedding_bag(
-            columns, z, starts, mode="sum", per_sample_weights=values, include_last_offset=True
-        )
+        # `F.embedding_bag` takes as long over its checks as this does over a small graph.
+        return torch.embedding_bag(z, columns, starts, per_sample_weights=values, include_last_offset=True)[0]
 
 
 class _Product(torch.autograd.Function):
