@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._torch.kernels import product
-from .._torch.modes import is_exporting, is_transformed, largest
+from .._torch.modes import full_precision, is_exporting, is_transformed, largest
 from .._torch.modules import version
 from ..solvers.buffers import is_large, large_empty
 from ..solvers.products import pullback
 
 _KEPT_NOISE = 1 << 14
+_INVERSE_BLOCK = 96
 _SCHULZ_STEPS = 36  # Enough for a Frobenius norm 10,000 times the least singular value.
 
 
@@ -174,9 +175,29 @@ def with_cpu_fallback(function: Callable[[Tensor], Tensor], matrix: Tensor) -> T
 
 def inverse(matrix: Tensor) -> Tensor:
     """The inverse of a matrix that is known to have one, so that no check need wait for the device."""
+    if len(matrix) > _INVERSE_BLOCK and matrix.is_cpu and not (is_transformed() or torch.is_grad_enabled()):
+        with full_precision(matrix.device):
+            estimate = _inverse_by_blocks(matrix)
+            x = probe(matrix[0])
+            if (matrix @ (estimate @ x) - x).norm() <= 64 * torch.finfo(matrix.dtype).eps:
+                return estimate
     if not (is_exporting() and torch.onnx.is_in_onnx_export()):
         return torch.linalg.inv_ex(matrix)[0]
     estimate = matrix.T / matrix.square().sum()  # ONNX has no inverse, so use Newton-Schulz steps.
     for _ in range(_SCHULZ_STEPS):
         estimate = 2 * estimate - estimate @ (matrix @ estimate)
     return estimate
+
+
+def _inverse_by_blocks(matrix: Tensor) -> Tensor:
+    """Through Schur complements, whose products outrun LAPACK's triangular solves on a CPU. It does not
+    pivot between blocks, so the result must be checked."""
+    if len(matrix) <= _INVERSE_BLOCK:
+        return torch.linalg.inv_ex(matrix)[0]
+    (a, b), (c, d) = (half.chunk(2, 1) for half in matrix.chunk(2))
+    a_inverse = _inverse_by_blocks(a)
+    right = a_inverse @ b
+    corner = _inverse_by_blocks(torch.addmm(d, c, right, alpha=-1))
+    below = (corner @ (c @ a_inverse)).neg_()
+    top = torch.cat((torch.addmm(a_inverse, right, below, alpha=-1), (right @ corner).neg_()), 1)
+    return torch.cat((top, torch.cat((below, corner), 1)))

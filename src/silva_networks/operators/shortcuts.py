@@ -16,7 +16,7 @@ from ..solvers.problem import Iteration, Problem
 from .layer import Elementwise
 from .linear import Dense, add_identity_, inverse
 
-_MOST_SETUP_STEPS = 8  # With fewer rows than an eighth of the width, the inverse was measured to lose.
+_MOST_SETUP_STEPS = 16  # With fewer rows than a sixteenth of the width, the inverse was measured to lose.
 
 
 @torch.no_grad()

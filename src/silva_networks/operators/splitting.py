@@ -86,7 +86,8 @@ class MonotoneOperator:
             return splitting
         # Forward-backward saves the set-up, which pays only if it contracts fast.
         worthwhile = 1e-5 ** (1 / (10 + self.setup_steps / 2))
-        if self.typical < worthwhile * self.margin and self.forward_backward()[1] < worthwhile:
+        # The norm takes many products, and is seldom under one and a half times the typical gain.
+        if 1.5 * self.typical < worthwhile * self.margin and self.forward_backward()[1] < worthwhile:
             return "forward_backward"
         return "peaceman_rachford"
 

@@ -1,4 +1,4 @@
-"""Memory for states so large that the system would map fresh pages for each, which costs as much as a step."""
+"""Memory for states so large that each would get fresh pages, which cost as much as a step."""
 
 from __future__ import annotations
 

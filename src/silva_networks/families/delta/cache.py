@@ -63,8 +63,9 @@ class DeltaCache:
         """Updates `sent` and the statistics, and returns the change."""
         change = F.hardshrink(values - self.sent, self.threshold) if self.stats else values
         if self.stats and math.isfinite(change.sum()):
-            active = int(change.count_nonzero())
-            self.sent: Tensor = torch.where(change != 0, values, self.sent)
+            moved = change.sign().abs_()  # As numbers, because Boolean kernels are several times slower.
+            active = int(moved.sum(-1, dtype=torch.float32).long().sum())
+            self.sent: Tensor = torch.lerp(self.sent.to(values.dtype), values, moved.to(values.dtype))
         else:  # Send everything: no later update would take a NaN out again.
             active = values.numel()
             self.sent = values.clone()
@@ -78,7 +79,8 @@ class DeltaCache:
         if not self._can_update(values):
             self._output = None
             return self.operator(self.sent)
-        if self._output is not None and self._updates < _REFRESH:
+        is_sparse = self.stats[-1].active_fraction <= _MOST_CHANGED
+        if is_sparse and self._output is not None and self._updates < _REFRESH:
             axis = 1 - self.operator.weight.ndim  # That of the channels.
             channels = change.movedim(axis, -1).reshape(-1, change.shape[axis]).abs().sum(0).nonzero()[:, 0]
             if len(channels) <= _MOST_CHANGED * change.shape[axis]:
