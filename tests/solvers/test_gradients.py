@@ -14,6 +14,8 @@ from silva_networks import (
     jacobian_regularization,
     solve_equilibrium,
 )
+from silva_networks.solvers.problem import Problem
+from silva_networks.solvers.solve import solve
 
 SOLVERS = ["auto", "picard", "anderson", "broyden", "newton"]
 BACKWARD_SOLVERS = ["auto", "gmres", "picard", "anderson", "broyden"]
@@ -111,6 +113,19 @@ def test_a_loss_on_the_gradient_takes_three_linear_solves(float64):
         (force,) = grad(tanh_layer(w, x).pow(3).sum(), x, create_graph=True)
     force.square().sum().backward()
     assert recorder.backward.solves == 3
+
+
+def test_a_chain_of_a_familys_solves_that_share_a_weight_is_solved_once_each(float64):
+    gain = torch.tensor(0.5, requires_grad=True)
+    x = torch.ones(1)
+    with SolveRecorder() as recorder:
+        for _ in range(5):
+            x = solve(
+                Problem(lambda z, x: gain * z + x, torch.zeros(1), (x,), trusted=True), SolverConfig()
+            ).z
+    (first,) = grad(x, gain, create_graph=True)  # x = (1 − gain)⁻⁵
+    assert recorder.backward.solves == 5
+    assert [first.item(), grad(first, gain)[0].item()] == pytest.approx([5 * 2**6, 30 * 2**7])
 
 
 def test_captured_tensors_even_when_rebound():

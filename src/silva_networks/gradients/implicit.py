@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import inspect
 from contextlib import nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +27,9 @@ from ..solvers.task import Task
 from .inverse import Inverse
 from .jacobian import Jacobian
 from .null_space import Path
+
+# The solve whose map is being called again for a second derivative.
+_CALLING_AGAIN: ContextVar[Inverse | None] = ContextVar("calling_again", default=None)
 
 
 @dataclass(frozen=True)
@@ -215,6 +219,10 @@ def _pull_back_own(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor
     """The gradients of z and f(z), for a correction that ordinary autograd recorded."""
     step = ctx.step
     inverse = step.inverse
+    if grad is not None and _CALLING_AGAIN.get() not in (None, inverse):
+        # A later solve's router sends only zeros here. To solve for them would double the work at each
+        # solve of a chain that shares a weight.
+        return None, torch.zeros_like(grad)
     recording = torch.is_grad_enabled()
     # What reaches an earlier repetition is usually only what the last one's solve left over.
     is_leftover = grad is not None and not step.order and inverse.is_leftover(grad)
@@ -285,7 +293,11 @@ def _pull_back_by_calling_again(step: _Step, recorded: Evaluation, grad: Tensor)
             raise RuntimeError("A weight was changed between an equilibrium's forward and backward passes.")
         last = _repeat(step.function, again, step.inverse)
         z = _Correction.apply(*last, None, replace(step, function=None))
-        router.pull_back((again.point, z), grad)
+        token = _CALLING_AGAIN.set(step.inverse)
+        try:
+            router.pull_back((again.point, z), grad)
+        finally:
+            _CALLING_AGAIN.reset(token)
     router.deliver()
     return torch.zeros_like(grad)
 
