@@ -33,6 +33,13 @@ def leaves_of(output: Tensor, besides: Tensor | None = None) -> Iterator[Tensor]
             yield node.variable
 
 
+def captured_edges(first: Tensor, second: Tensor) -> list[GradientEdge]:
+    """Where a function's graph meets the tensors that it captures, from its outputs in two calls."""
+    known = {node for _, _, (node, _) in _links(first, None, lambda node: False)}
+    edges = dict.fromkeys(edge for _, _, edge in _boundary((None, second), known.__contains__))
+    return [GradientEdge(*edge) for edge in edges]
+
+
 def vector_jacobian_product(output: Tensor, point: Tensor, v: Tensor, create_graph: bool) -> Tensor | None:
     """`torch.autograd.grad` that keeps the graph, without its argument checks: on a small map they take
     a third of a backward step."""
@@ -103,7 +110,7 @@ class GradientRouter:
         return (*grads[:place], grads[place] + self._totals.pop(edge), *grads[place + 1 :])
 
 
-def _boundary(evaluation: tuple[Tensor, Tensor], is_outside: Callable[[Any], bool]) -> list[_Link]:
+def _boundary(evaluation: tuple[Tensor | None, Tensor], is_outside: Callable[[Any], bool]) -> list[_Link]:
     def ends(node: Any) -> bool:
         return hasattr(node, "variable") or is_outside(node)
 

@@ -5,7 +5,6 @@ Yᵢ = y + h Σⱼ aᵢⱼ f(Yⱼ, Zⱼ) and 0 = g(Yᵢ, Zᵢ) for each stage, a
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,9 +21,9 @@ from ...solvers.config import SolverConfig
 from ...solvers.problem import Problem
 from ...solvers.result import ConvergenceError, SolverResult, register_as_pytree
 from ...solvers.roots import find_root
+from .controlled import System
+from .equations import Equation, evaluate
 from .tableaus import Tableau, collocation_tableau
-
-Equation = Callable[..., Tensor]
 
 
 @register_as_pytree
@@ -156,7 +155,9 @@ class SILVAImplicitDAEStep(nn.Module):
             A tensor shaped like `stages`.
         """
         split = y.shape[1]
-        values = _on_each_stage(equations, split, stages, times)
+        points = stages.flatten(0, 1)
+        values = evaluate(equations, split, points, None if times is None else times.flatten())
+        values = values.view(stages.shape)
         defects = torch.baddbmm(stages[..., :split] - y[:, None], weights, values[..., :split], alpha=-1)
         return torch.cat((defects, values[..., split:]), 2)
 
@@ -191,19 +192,12 @@ class SILVAImplicitDAEStep(nn.Module):
         Raises:
             ConvergenceError: Newton's method found no root near the guess.
         """
-        check_shape("differential", differential, "batch", "width")
-        check_shape("algebraic", algebraic, len(differential), "width" if constraint else 0)
-        refuse_export("Newton's line search branches on values.")
-        y = at_least_float32(differential) if autocast_dtype(differential.device) else differential
-        check_choice("The state's dtype", y.dtype, (torch.float32, torch.float64))
-        a, c = (part.to(y) for part in self.tableau.with_endpoint)
+        y = _checked_state(differential, algebraic, constraint)
         h = _per_sample("step_size", step_size, y)
-        times = None if time is None else _per_sample("time", time, y) + h * c
-        start = torch.cat((y, algebraic.to(y)), 1).detach()[:, None].repeat(1, len(a), 1)
-        equations = partial(self.stage_equations, [dynamics, constraint] if constraint else [dynamics])
-        # vmap already refuses equations with side effects. Inspection also refuses those that communicate.
-        args = (y, h[:, :, None] * a, times)
-        result = self._solve(Problem(equations, start, args, batch_dims=1, trusted=not is_distributed()))
+        now = None if time is None else _per_sample("time", time, y)
+        guess = torch.cat((y, algebraic.to(y)), 1)[:, None]
+        equations = [dynamics, constraint] if constraint else [dynamics]
+        result = self._solve(equations, self.tableau, y, guess, now, h)
         ys, zs = result.z.tensor_split([y.shape[1]], 2)
         count = len(self.tableau.b)
         record = result.residuals, result.iterations, result.converged, result
@@ -219,31 +213,55 @@ class SILVAImplicitDAEStep(nn.Module):
         constraint: Equation | None,
         *,
         time_dependent: bool = False,
+        rtol: float | None = None,
+        atol: float | Tensor | None = None,
+        max_steps: int = 10_000,
     ) -> tuple[Tensor, Tensor]:
-        """Takes one step for each interval of a grid, with no error control.
+        """The solution at `times`.
+
+        With `rtol`, each sample chooses its own steps, so that each step's estimated error in every unknown
+        is within `atol + rtol * |unknown|`. They are Radau IIA's, with at least three stages. Without `rtol`
+        there is one step for each interval of `times`, and no error control.
 
         Args:
             differential: y at the first time, (batch, differential width).
             algebraic: z there, or a guess of it, (batch, algebraic width).
-            times: The grid, (points,).
+            times: Rising or falling, (points,). The first is the start.
             dynamics: As for `forward`.
             constraint: As for `forward`.
             time_dependent: The equations take `(t, y, z)`.
+            rtol: The relative tolerance, which turns error control on.
+            atol: The absolute tolerance: a number, or one for each unknown of y and then z. By default
+                `rtol / 1000`.
+            max_steps: The most steps that a sample may try between two of the `times`.
 
         Returns:
-            y and z, each (points, batch, width). The first of each is the one that was given.
+            y and z, each (points, batch, width). The first z is the one that was given, or with `rtol` the
+            one near it that meets the constraint.
 
         Raises:
-            ConvergenceError: A step failed. A note says at which time.
+            ValueError: A shape or a tolerance is wrong, or the tableau has no error estimate.
+            ConvergenceError: A step failed, the step size underflowed, or `max_steps` ran out. The message
+                says at which time.
 
         Example:
             >>> step = SILVAImplicitDAEStep.collocation("radau", 3)
-            >>> times = torch.linspace(0, 1, 5)
-            >>> y, _ = step.integrate(torch.ones(1, 1), torch.zeros(1, 0), times, lambda y, z: y, None)
+            >>> start, times = (torch.ones(1, 1), torch.zeros(1, 0)), torch.tensor([0.0, 1.0])
+            >>> y, _ = step.integrate(*start, times, lambda y, z: y, None, rtol=1e-5)
             >>> y[-1]
             tensor([[2.7183]])
         """
         check_shape("times", times, "points")
+        if rtol is not None:
+            y = _checked_state(differential, algebraic, constraint)
+            equations = [dynamics, constraint] if constraint else [dynamics]
+            system = System(
+                equations, y.shape[1], time_dependent, self.tableau.for_error_control(), self._solve
+            )
+            states = system.integrate(torch.cat((y, algebraic.to(y)), 1), times, rtol, atol, max_steps)
+            return states[..., : y.shape[1]].clone(), states[..., y.shape[1] :].clone()
+        if atol is not None:
+            raise ValueError("atol belongs to error control, which rtol turns on; give rtol too.")
         ys = [differential]
         zs = [algebraic]
         for now, step_size in zip(times, times.diff(), strict=False):
@@ -258,13 +276,30 @@ class SILVAImplicitDAEStep(nn.Module):
             zs.append(step.algebraic)
         return torch.stack(ys), torch.stack(zs)
 
-    def _solve(self, problem: Problem) -> SolverResult:
-        _, stages, width = problem.start.shape
+    def _solve(
+        self,
+        equations: list[Equation],
+        tableau: Tableau,
+        y: Tensor,
+        guess: Tensor,
+        now: Tensor | None,
+        h: Tensor,
+        config: SolverConfig | None = None,
+    ) -> SolverResult:
+        """The stages, from a `guess` of them all or of one. `now` and `h` are columns."""
+        a, c = (part.to(y) for part in tableau.with_endpoint)
+        start = guess.detach().expand(-1, len(a), -1).clone()
+        args = (y, h.to(y)[:, :, None] * a, None if now is None else (now + h * c).to(y))
+        # vmap already refuses equations with side effects. Inspection also refuses those that communicate.
+        # A trusted step is called again for a second derivative, at a cost that doubles with each step.
+        trusted = not is_distributed() and y.grad_fn is None
+        problem = Problem(partial(self.stage_equations, equations), start, args, 1, trusted=trusted)
+        _, stages, width = start.shape
         widest = {"auto": self.dense_linear_threshold, "dense": width, "gmres": 0}[self.linear_solver]
         try:
             return find_root(
                 problem,
-                self.config,
+                config or self.config,
                 verifies=False,
                 dense_size=stages * widest,
                 linear_budget=self.linear_max_iter,
@@ -279,25 +314,14 @@ class SILVAImplicitDAEStep(nn.Module):
             raise
 
 
-def _on_each_stage(equations: list[Equation], split: int, stages: Tensor, times: Tensor | None) -> Tensor:
-    """f beside g, shaped like `stages`."""
-
-    def on_one(point: Tensor, *time: Tensor) -> Tensor:
-        parts = point[:split], point[split:]
-        values = [equation(*time, *parts) for equation in equations]
-        for name, value, part in zip(("dynamics", "constraint"), values, parts, strict=False):
-            check_shape(f"{name}(y, z)", value, len(part))
-        return torch.cat(values)
-
-    time = () if times is None else (times.flatten(),)
-    try:
-        return torch.vmap(on_one)(stages.flatten(0, 1), *time).view(stages.shape)
-    except RuntimeError as error:
-        error.add_note(
-            "dynamics and constraint run under torch.vmap: "
-            "use torch.stack and torch.where in them, not torch.tensor, item or if."
-        )
-        raise
+def _checked_state(differential: Tensor, algebraic: Tensor, constraint: Equation | None) -> Tensor:
+    """y, in the dtype of the solve."""
+    check_shape("differential", differential, "batch", "width")
+    check_shape("algebraic", algebraic, len(differential), "width" if constraint else 0)
+    refuse_export("Newton's line search branches on values.")
+    y = at_least_float32(differential) if autocast_dtype(differential.device) else differential
+    check_choice("The state's dtype", y.dtype, (torch.float32, torch.float64))
+    return y
 
 
 def _per_sample(name: str, value: float | Tensor, like: Tensor) -> Tensor:

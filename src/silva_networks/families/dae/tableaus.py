@@ -29,6 +29,17 @@ class Tableau:
             return self.a, self.c
         return F.pad(torch.cat((self.a, self.b[None])), (0, 1)), F.pad(self.c, (0, 1), value=1.0)
 
+    def for_error_control(self) -> Tableau:
+        """Radau IIA of this size. One or two stages would need far more steps, so they become three."""
+        stages = len(self.b)
+        radau = collocation_tableau("radau", stages)
+        if stages > 7 or not torch.allclose(self.a, radau.a):
+            raise ValueError(
+                "Error control needs a Radau IIA tableau of at most 7 stages. Use "
+                "SILVAImplicitDAEStep.collocation('radau', 3), or leave rtol out to step on the grid."
+            )
+        return radau if stages >= 3 else collocation_tableau("radau", 3)
+
     @staticmethod
     def of(a: Any, b: Any, c: Any) -> Tableau:
         """From lists or tensors. `c` defaults to the row sums of `a`."""

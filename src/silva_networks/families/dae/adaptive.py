@@ -1,0 +1,272 @@
+"""Error control: each sample chooses its own steps, and ends one on every time that was asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...operators.stepping import raise_if_lost
+from ...solvers.equations.jacobians import probes
+from ...solvers.products import Product
+from .equations import Field
+from .radau import MOST_GROWTH, Guess, Radau, Tolerance, Track, Trial
+from .sensitivity import Sensitivity
+from .tableaus import Tableau
+
+_MOST_SHRINKAGE = 0.2
+_STRETCH = 1.05  # By which a step may be lengthened to end on a time.
+_JUMP = 1e-3  # Of the longest step. If Newton fails on a shorter one, z may be jumping.
+
+# From the states (samples, width), times and lengths of some steps, to their stages and which were solved.
+StageSolver = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Step(NamedTuple):
+    """A step that the samples `rows` took, towards the times with the indices `target`."""
+
+    rows: Tensor
+    target: Tensor
+    lands: Tensor
+    h: Tensor
+    stages: Tensor
+
+
+@dataclass
+class _Samples:
+    """Those that have not finished. Each tensor has them along its last axis.
+
+    Attributes:
+        rows: Their places in the batch.
+        target: The index of the next time to reach.
+        h: The length of the next step, without its sign.
+        previous: That of the last one that was accepted.
+        tries: Steps tried since the last time was reached.
+        setbacks: Steps refused since the last one that was accepted.
+        peak: The largest that the derivative in `tangent` has been.
+    """
+
+    rows: Tensor
+    target: Tensor
+    t: Tensor
+    h: Tensor
+    previous: Tensor
+    longest: Tensor
+    tries: Tensor
+    setbacks: Tensor
+    was_slow: Tensor
+    peak: Tensor
+    state: Track
+    tangent: Track | None = None
+
+    def select(self, kept: Tensor) -> _Samples:
+        def cut(part: Any) -> Any:
+            if isinstance(part, Track):
+                return Track(cut(part.value), cut(part.taylor))
+            return None if part is None else part[..., kept]
+
+        return _Samples(*map(cut, vars(self).values()))
+
+
+class Integrator:
+    """Integrates from the consistent `start`, (batch, width), without autograd.
+
+    Attributes:
+        states: The solution, (times, batch, width), once `run` has returned.
+        steps: The steps that were accepted, if `follow` was called.
+    """
+
+    def __init__(
+        self,
+        field: Field,
+        tableau: Tableau,
+        start: Tensor,
+        split: int,
+        times: Tensor,
+        tolerance: Tolerance,
+        solve_stages: StageSolver,
+    ) -> None:
+        self.states = start.repeat(len(times), 1, 1)
+        self.steps: list[Step] = []
+        self._field = field
+        self._split = split
+        self._times = times
+        self._tolerance = tolerance
+        self._solve_stages = solve_stages
+        self._sensitivity: Sensitivity | None = None
+        self._method = Radau(tableau, start.T, split)
+        self._nodes = tableau.c.to(times)[:, None]
+        self._direction = float((times[-1] - times[0]).sign())
+        self._span = float((times[-1] - times[0]).abs())
+
+        slope = self._at(times[0].expand(1, len(start)))(start.T[:, None])[:, 0].T
+        self._fail(~(slope + start).isfinite().all(1), start, 0, "The state or the equations are not finite.")
+        h = self._first_length(start, slope)
+        rows = torch.arange(len(start), device=start.device)
+        zeros = torch.zeros_like(rows)
+        t = times[0].repeat(len(start))
+        state = self._track(start, slope, h)
+        self._samples = _Samples(rows, zeros + 1, t, h, h, h, zeros, zeros, zeros > 0, 0 * h, state)
+
+    def follow(self, sensitivity: Sensitivity, moves_start: bool) -> None:
+        """Keeps the steps, and makes them short enough for the derivatives too."""
+        samples = self._samples
+        start = self.states[0]
+        sizes = self._tolerance.at(start.T.abs()).T / self._tolerance.rtol
+        direction = sizes * probes(1, start)[0] * moves_start
+        slope = sensitivity.at(self._at(samples.t[None]), start.T[:, None])(direction.T[:, None])[:, 0].T
+        samples.tangent = self._track(direction, slope, samples.previous)
+        samples.peak = direction.T.abs()
+        self._sensitivity = sensitivity
+
+    def run(self, max_steps: int) -> None:
+        while len(self._samples.rows):
+            self._check(max_steps)
+            self._try_step()
+
+    def _try_step(self) -> None:
+        samples = self._samples
+        method = self._method
+        goal = self._times[samples.target]
+        remaining = (goal - samples.t).abs_()
+        lands = remaining <= _STRETCH * samples.h
+        # Two equal steps are better than a long one and a sliver.
+        length = torch.where(lands, remaining, samples.h.minimum(remaining / 2))
+        h = self._direction * length
+        stage_times = torch.addcmul(samples.t, self._nodes, h)
+        stage_times[-1] = torch.where(lands, goal, stage_times[-1])
+
+        guess = self._guess(h, stage_times)
+        trial = self._attempt(guess, stage_times)
+        accepted = trial.converged & (trial.errors <= 1)
+        if self._sensitivity:
+            trial, accepted = self._attempt_tangent(trial, guess, stage_times)
+            if accepted.any():
+                stages = (samples.state.value[:, None] + trial.increments).permute(2, 1, 0)
+                step = (samples.rows, samples.target, lands, h, stages)
+                self.steps.append(Step(*(part[accepted] for part in step)))
+
+        samples.h = self._next_length(trial, length, lands & accepted)
+        samples.state = method.advance(samples.state, trial.increments, accepted)
+        samples.t = torch.where(accepted, stage_times[-1], samples.t)
+        samples.previous = torch.where(accepted, length, samples.previous)
+        samples.longest = samples.longest.maximum(samples.previous)
+        samples.setbacks = (samples.setbacks + 1).masked_fill_(accepted, 0)
+        samples.was_slow = ~trial.converged | (trial.extra_iterations > 2)
+        samples.tries = samples.tries + 1
+        if (arrived := lands & accepted).any():
+            self._store(arrived)
+
+    def _guess(self, h: Tensor, stage_times: Tensor) -> Guess:
+        samples = self._samples
+        growth = (h.abs() / samples.previous).to(self.states.dtype)
+        h = h.to(self.states.dtype)
+        # A polynomial that has passed a jump predicts worse than no change does.
+        increments = self._method.predict(samples.state, growth * (samples.setbacks < 2))
+        points = samples.state.value[:, None] + increments
+        values = self._method.blocks.update(self._at, points, stage_times, h, samples.was_slow)
+        return Guess(h, growth, increments, values)
+
+    def _attempt(self, guess: Guess, stage_times: Tensor) -> Trial:
+        samples = self._samples
+        state = samples.state
+        trial = self._method.attempt(self._at(stage_times), state, guess, state.value.abs(), self._tolerance)
+        if self._split == len(state.value):
+            return trial
+        rows = (~trial.converged & (samples.h < _JUMP * samples.longest)).nonzero()[:, 0]
+        if not len(rows):
+            return trial
+        # No step is short enough to make a jump of z small, so that needs Newton's line search.
+        start = state.value.T[rows]
+        stages, trial.converged[rows] = self._solve_stages(start, samples.t[rows], guess.h[rows])
+        trial.increments[..., rows] = (stages - start[:, None]).permute(2, 1, 0)
+        errors = self._method.errors(state, guess, trial.increments, state.value.abs(), self._tolerance)
+        trial.errors[rows] = errors[rows]
+        return trial
+
+    def _attempt_tangent(self, trial: Trial, guess: Guess, stage_times: Tensor) -> tuple[Trial, Tensor]:
+        """The same step for the derivative. That may refuse it, unless it is as short as one over a jump."""
+        samples = self._samples
+        assert self._sensitivity is not None
+        assert samples.tangent is not None
+        field = self._sensitivity.at(self._at(stage_times), samples.state.value[:, None] + trial.increments)
+        guess = Guess(guess.h, guess.growth, self._method.predict(samples.tangent, guess.growth))
+        own = self._method.attempt(field, samples.tangent, guess, samples.peak, self._tolerance)
+        is_waived = ~own.converged & (samples.h < _JUMP * samples.longest)
+        converged = trial.converged & (own.converged | is_waived)
+        errors = trial.errors.maximum(own.errors.masked_fill(is_waived, 0))
+        accepted = converged & (errors <= 1)
+        increments = own.increments.masked_fill(is_waived, 0)
+        samples.tangent = self._method.advance(samples.tangent, increments, accepted)
+        samples.peak = samples.peak.maximum(samples.tangent.value.abs())
+        return trial._replace(errors=errors, converged=converged), accepted
+
+    def _next_length(self, trial: Trial, length: Tensor, arrived: Tensor) -> Tensor:
+        samples = self._samples
+        safety = 0.9 - 0.05 * trial.extra_iterations
+        factor = (safety * trial.errors ** (-1 / (self._method.stages + 1))).clamp_(
+            _MOST_SHRINKAGE, MOST_GROWTH
+        )
+        factor = torch.where(samples.setbacks > 0, factor.clamp_max(1), factor)
+        factor.masked_fill_(~trial.converged, 0.5)
+        if drift := self._method.blocks.step_drift:  # A small gain is not worth new inverses.
+            factor.masked_fill_((factor > 1) & (factor < 1 + drift), 1)
+        # A step that was cut short to end on a time says little against the longer one that was planned.
+        return (length * factor).maximum(samples.h * (arrived & (factor >= 1)))
+
+    def _store(self, arrived: Tensor) -> None:
+        samples = self._samples
+        self.states[samples.target[arrived], samples.rows[arrived]] = samples.state.value.T[arrived]
+        samples.target = samples.target + arrived
+        samples.tries.masked_fill_(arrived, 0)
+        kept = (samples.target < len(self._times)).nonzero()[:, 0]
+        if len(kept) < len(arrived):
+            self._samples = samples.select(kept)
+            self._method.blocks.keep(kept)
+
+    def _check(self, max_steps: int) -> None:
+        samples = self._samples
+        eps = torch.finfo(samples.t.dtype).eps
+        has_underflowed = samples.h < 4 * eps * samples.t.abs().clamp_min_(eps * self._span)
+        if not (has_underflowed | (samples.tries >= max_steps)).any():
+            return
+        if has_underflowed.any():
+            failed = has_underflowed
+            reason = (
+                "The step size underflowed. The solution may blow up there or leave the equations' domain, "
+                "∂g/∂z may be singular, or rtol and atol may be too tight for the dtype."
+            )
+        else:
+            failed = samples.tries >= max_steps
+            reason = (
+                f"{max_steps} steps did not reach the next time. Raise max_steps or loosen rtol and atol. "
+                "If the equations switch back and forth there, smooth the switch."
+            )
+        reached = self.states[-1].index_copy(0, samples.rows, samples.state.value.T)
+        is_lost = torch.zeros_like(reached[:, 0], dtype=torch.bool).index_copy_(0, samples.rows, failed)
+        self._fail(is_lost, reached, float(samples.t[failed][0]), reason)
+
+    def _fail(self, failed: Tensor, reached: Tensor, t: float, reason: str) -> None:
+        message = f"The first of them could not pass t = {t:.8g}. {reason}"
+        raise_if_lost(failed.float(), 1, reached, "radau", 0, message)
+
+    def _at(self, times: Tensor) -> Product:
+        """F at these times, (stages, samples), as a function of the points, (width, stages, samples)."""
+        flat = times.flatten().to(self.states.dtype)
+        return lambda points: self._field(points.flatten(1).T, flat).T.to(points.dtype).view(points.shape)
+
+    def _first_length(self, start: Tensor, slope: Tensor) -> Tensor:
+        """The time in which y changes by a hundredth, as weighted by the tolerance."""
+        allowed = self._tolerance.at(start.T.abs())[: self._split]
+        size, speed = ((part.T[: self._split].abs() / allowed).amax(0) for part in (start, slope))
+        length = (0.01 * size.clamp_min(1) / speed).to(self._times)
+        return length.clamp(max=1e-3 * self._span)
+
+    def _track(self, value: Tensor, slope: Tensor, length: Tensor) -> Track:
+        """As if a straight step had led to `value`."""
+        taylor = value.new_zeros(value.shape[1], self._method.stages, len(value))
+        taylor[: self._split, 0] = slope.T[: self._split] * (self._direction * length)
+        return Track(value.T.contiguous(), taylor)
