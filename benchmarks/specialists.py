@@ -95,16 +95,20 @@ def _scipy_radau(starts, end, tolerance):
 
 
 def stiff_batch(key, systems, end=100.0):
-    """Robertson's kinetics in float64. We take 20 steps on a given grid, and SciPy chooses its own."""
+    """Robertson's kinetics in float64. Both choose their steps; SciPy gets its quickest tolerance that comes
+    within three times our error."""
     torch.manual_seed(0)
     starts = torch.zeros(systems, 3, dtype=torch.float64)
     starts[:, 0] = 0.5 + torch.rand(systems)
-    y, times = on_device((starts, torch.tensor([0, *np.geomspace(1e-4, end, 20)])))
-    step = silva.SILVAImplicitDAEStep.collocation("radau", 3, tol=1e-6)
+    y, times = on_device((starts, torch.tensor([0, end])))
+    step = silva.SILVAImplicitDAEStep.collocation("radau", 3)
 
     @torch.no_grad()
     def ours():
-        return step.integrate(y, y[:, :0], times, lambda y, _: torch.stack(_robertson(*y)), None)[0][-1], {}
+        path, _ = step.integrate(
+            y, y[:, :0], times, lambda y, _: torch.stack(_robertson(*y)), None, rtol=1e-3
+        )
+        return path[-1], {}
 
     settings = {f"rtol=1e-{k}": partial(_scipy_radau, starts, end, 10.0**-k) for k in range(2, 9)}
     return _duel(key, ours, settings, _scipy_radau(starts, end, 1e-10), allowed=0)

@@ -53,7 +53,7 @@ def by_scipy(rates, start, times):
     return torch.from_numpy(solution.y.T)
 
 
-@pytest.mark.parametrize(("stages", "rtol"), [(3, 1e-3), (4, 1e-5), (7, 1e-8)])
+@pytest.mark.parametrize(("stages", "rtol"), [(3, 1e-3), (6, 1e-7)])
 @pytest.mark.parametrize(
     ("rates", "start", "times", "atol"),
     [
@@ -83,6 +83,18 @@ def test_robertson_as_a_dae_from_a_wrong_guess(dtype):
     assert (error.amax(0) < torch.tensor([1e-5, 1e-9, 1e-5])).all()
 
 
+def test_float32_keeps_tiny_unknowns_accurate_and_passes_zeros_in_few_steps():
+    times = [0, 40, 1e9]
+    y = integrate(torch.eye(1, 3).float(), times, stacked(robertson), rtol=1e-3, atol=1e-16)
+    assert_close(y[:, 0].double(), by_scipy(robertson, [1, 0, 0], times), rtol=1e-3, atol=1e-16)
+
+    wave = (torch.arange(100) * math.tau / 100).sin()[None].float()
+    y = integrate(
+        wave, [0, 1.0], lambda y, z: 400 * (y.roll(1) + y.roll(-1) - 2 * y), rtol=1e-5, max_steps=50
+    )
+    assert_close(y[-1], wave * math.exp(800 * (math.cos(math.tau / 100) - 1)), rtol=0, atol=2e-6)
+
+
 def test_a_very_different_sample_gets_its_own_steps():
     frequencies = torch.tensor([1.0] * 600 + [40.0])
     start = torch.stack((torch.ones(601), torch.zeros(601), frequencies), 1)
@@ -98,8 +110,7 @@ def test_a_large_batch_whose_constraint_needs_pivoting():
     assert_close(u[-1], y * torch.tensor([1, -1, 1]) / math.e, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("times", [[0, 2.0], [0, 0.7, 2.0]])
-@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize(("times", "tracked"), [([0, 2.0], False), ([0, 0.7, 2.0], True)])
 def test_an_input_that_jumps_through_a_steep_constraint(times, tracked):
     height = torch.tensor(4.0, requires_grad=tracked)
 

@@ -260,9 +260,11 @@ class Integrator:
 
     def _first_length(self, start: Tensor, slope: Tensor) -> Tensor:
         """The time in which y changes by a hundredth, as weighted by the tolerance."""
-        allowed = self._tolerance.at(start.T.abs())[: self._split]
-        size, speed = ((part.T[: self._split].abs() / allowed).amax(0) for part in (start, slope))
-        length = (0.01 * size.clamp_min(1) / speed).to(self._times)
+        allowed = self._tolerance.at(start.T.abs())
+        size = (start.T.abs() / allowed).amax(0)
+        speeds = slope.T.abs() / allowed
+        speeds[self._split :] = 0
+        length = (0.01 * size.clamp_min(1) / speeds.amax(0)).to(self._times)
         return length.clamp(max=1e-3 * self._span)
 
     def _track(self, value: Tensor, slope: Tensor, length: Tensor) -> Track:

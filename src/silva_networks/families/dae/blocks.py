@@ -54,13 +54,22 @@ class Blocks(ABC):
     def keep(self, rows: Tensor) -> None:  # noqa: B027
         """Forgets the other samples."""
 
-    def rounding(self, magnitudes: Tensor) -> Tensor | float:
-        """What the constraint's rounding does to each unknown. No shorter step would lessen it."""
-        if self._split == len(magnitudes):
+    def rounding(self, magnitudes: Tensor, allowed: Tensor) -> Tensor | float:
+        """How far the rounding of (f, g) moves each unknown, if that can matter beside what is `allowed`.
+
+        A constraint can magnify rounding, and no shorter step would lessen that. f is blamed for no more
+        than a change that the equations, beside their other terms, cannot feel.
+        """
+        noise = 8 * torch.finfo(magnitudes.dtype).eps * magnitudes
+        largest = noise.amax(0)
+        if self._split == len(noise) and not (largest > allowed).any():
             return 0.0
-        terms = times(self._jacobians[:, self._split :].abs(), magnitudes.T)
-        felt = (self._inverses[:, self._split :, 0].abs() * terms.T).sum(1)
-        return 8 * torch.finfo(felt.dtype).eps * felt
+        absolute = self._jacobians.abs()
+        terms = times(absolute, noise.T)
+        unfelt = times(absolute.mT, terms.clamp_min(torch.finfo(terms.dtype).tiny).reciprocal()).reciprocal()
+        moves = self._inverses[:, :, 0].abs() * terms.T
+        by_f = moves[:, : self._split].sum(1).minimum(largest).fmin(unfelt.T)
+        return by_f + moves[:, self._split :].sum(1)
 
     def _blocks(self, jacobians: Tensor, h: Tensor) -> Tensor:
         shifts = self._eigenvalues / h

@@ -122,11 +122,11 @@ class Radau:
             values = field(start + increments) if values is None else values
             return self._solve(torch.addcmul(values, self._slopes(increments), mass_over_h, value=-1))
 
-        rounding = self.blocks.rounding(floor)
-        allowed = tolerance.at(floor) * tolerance.newton_share + rounding
+        allowed = tolerance.at(floor) * tolerance.newton_share
+        rounding = self.blocks.rounding(floor, allowed)
         first = correction(guess.increments, guess.values)
         increments, converged, extra_iterations = iterate_chord(
-            correction, guess.increments, first, allowed[:, None]
+            correction, guess.increments, first, (allowed + rounding)[:, None]
         )
         errors = self.errors(track, guess, increments, floor + rounding / tolerance.rtol, tolerance)
         return Trial(increments, errors, converged, extra_iterations)
