@@ -110,7 +110,8 @@ def stiff_batch(key, systems, end=100.0):
         )
         return path[-1], {}
 
-    settings = {f"rtol=1e-{k}": partial(_scipy_radau, starts, end, 10.0**-k) for k in range(2, 9)}
+    tolerances = (1e-2, 3e-3, 1e-3, 5e-4, 3e-4, 2e-4, 1e-4, 3e-5, 1e-5, 1e-6)
+    settings = {f"rtol={rtol:g}": partial(_scipy_radau, starts, end, rtol) for rtol in tolerances}
     return _duel(key, ours, settings, _scipy_radau(starts, end, 1e-10), allowed=0)
 
 

@@ -17,7 +17,10 @@ from .radau import MOST_GROWTH, Guess, Radau, Tolerance, Track, Trial
 from .sensitivity import Sensitivity
 from .tableaus import Tableau
 
+_SAFETY = 0.8
 _MOST_SHRINKAGE = 0.2
+_TRENDS = (0.3, 2.0)
+_LEAST_ERROR = 1e-12
 _STRETCH = 1.05  # By which a step may be lengthened to end on a time.
 _JUMP = 1e-3  # Of the longest step. If Newton fails on a shorter one, z may be jumping.
 
@@ -44,6 +47,7 @@ class _Samples:
         target: The index of the next time to reach.
         h: The length of the next step, without its sign.
         previous: That of the last one that was accepted.
+        ideal: The length at which that step would have just met the tolerance.
         tries: Steps tried since the last time was reached.
         setbacks: Steps refused since the last one that was accepted.
         peak: The largest that the derivative in `tangent` has been.
@@ -55,6 +59,7 @@ class _Samples:
     h: Tensor
     previous: Tensor
     longest: Tensor
+    ideal: Tensor
     tries: Tensor
     setbacks: Tensor
     was_slow: Tensor
@@ -109,7 +114,9 @@ class Integrator:
         zeros = torch.zeros_like(rows)
         t = times[0].repeat(len(start))
         state = self._track(start, slope, h)
-        self._samples = _Samples(rows, zeros + 1, t, h, h, h, zeros, zeros, zeros > 0, 0 * h, state)
+        self._samples = _Samples(
+            rows, zeros + 1, t, h, h, h, h * torch.nan, zeros, zeros, zeros > 0, 0 * h, state
+        )
 
     def follow(self, sensitivity: Sensitivity, moves_start: bool) -> None:
         """Keeps the steps, and makes them short enough for the derivatives too."""
@@ -149,7 +156,8 @@ class Integrator:
                 step = (samples.rows, samples.target, lands, h, stages)
                 self.steps.append(Step(*(part[accepted] for part in step)))
 
-        samples.h = self._next_length(trial, length, lands & accepted)
+        arrived = lands & accepted
+        self._plan_next(trial, length, accepted, arrived)
         samples.state = method.advance(samples.state, trial.increments, accepted)
         samples.t = torch.where(accepted, stage_times[-1], samples.t)
         samples.previous = torch.where(accepted, length, samples.previous)
@@ -157,7 +165,7 @@ class Integrator:
         samples.setbacks = (samples.setbacks + 1).masked_fill_(accepted, 0)
         samples.was_slow = ~trial.converged | (trial.extra_iterations > 2)
         samples.tries = samples.tries + 1
-        if (arrived := lands & accepted).any():
+        if arrived.any():
             self._store(arrived)
 
     def _guess(self, h: Tensor, stage_times: Tensor) -> Guess:
@@ -204,18 +212,20 @@ class Integrator:
         samples.peak = samples.peak.maximum(samples.tangent.value.abs())
         return trial._replace(errors=errors, converged=converged), accepted
 
-    def _next_length(self, trial: Trial, length: Tensor, arrived: Tensor) -> Tensor:
+    def _plan_next(self, trial: Trial, length: Tensor, accepted: Tensor, arrived: Tensor) -> None:
+        """Gustafsson's controller: the length that would just meet the tolerance, continuing its trend."""
         samples = self._samples
-        safety = 0.9 - 0.05 * trial.extra_iterations
-        factor = (safety * trial.errors ** (-1 / (self._method.stages + 1))).clamp_(
-            _MOST_SHRINKAGE, MOST_GROWTH
-        )
-        factor = torch.where(samples.setbacks > 0, factor.clamp_max(1), factor)
-        factor.masked_fill_(~trial.converged, 0.5)
+        factor = trial.errors.clamp_min(_LEAST_ERROR) ** (-1 / (self._method.stages + 1))
+        ideal = length * factor
+        trend = torch.where(accepted, ideal / samples.ideal, 1).nan_to_num_(1.0).clamp_(*_TRENDS)
+        samples.ideal = torch.where(accepted, ideal, samples.ideal)
+        safety = _SAFETY - 0.05 * trial.extra_iterations  # Newton's effort grows with the step too.
+        factor = (trend * factor * safety).clamp_(_MOST_SHRINKAGE, MOST_GROWTH)
+        factor = torch.where(samples.setbacks > 0, factor.clamp_max(1), factor).where(trial.converged, 0.5)
         if drift := self._method.blocks.step_drift:  # A small gain is not worth new inverses.
             factor.masked_fill_((factor > 1) & (factor < 1 + drift), 1)
         # A step that was cut short to end on a time says little against the longer one that was planned.
-        return (length * factor).maximum(samples.h * (arrived & (factor >= 1)))
+        samples.h = (length * factor).maximum(samples.h * (arrived & (factor >= 1)))
 
     def _store(self, arrived: Tensor) -> None:
         samples = self._samples

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...solvers.equations.chord import invert_small
+from ...solvers.equations.chord import invert_small, times_small
 from ...solvers.equations.jacobians import Linearization, probes, ratio, reciprocal
 from ...solvers.equations.kkt import times
 from ...solvers.products import Product
@@ -74,7 +74,7 @@ class Blocks(ABC):
     def _blocks(self, jacobians: Tensor, h: Tensor) -> Tensor:
         shifts = self._eigenvalues / h
         blocks = shifts.new_empty(*jacobians.shape[1:], *shifts.shape)
-        blocks.copy_(jacobians.neg().permute(1, 2, 0)[:, :, None])
+        blocks.copy_(jacobians.permute(1, 2, 0).neg()[:, :, None])
         blocks.diagonal()[..., : self._split].add_(shifts[..., None])
         return blocks
 
@@ -95,7 +95,7 @@ class NarrowBlocks(Blocks):
         return here.value[:, :stages]
 
     def solve(self, rhs: Tensor) -> Tensor:
-        return (self._inverses * rhs).sum(1)
+        return times_small(self._inverses, rhs)
 
 
 class WideBlocks(Blocks):

@@ -291,9 +291,9 @@ class SILVAImplicitDAEStep(nn.Module):
         start = guess.detach().expand(-1, len(a), -1).clone()
         args = (y, h.to(y)[:, :, None] * a, None if now is None else (now + h * c).to(y))
         # vmap already refuses equations with side effects. Inspection also refuses those that communicate.
-        # A trusted step is called again for a second derivative, at a cost that doubles with each step.
-        trusted = not is_distributed() and y.grad_fn is None
-        problem = Problem(partial(self.stage_equations, equations), start, args, 1, trusted=trusted)
+        problem = Problem(
+            partial(self.stage_equations, equations), start, args, 1, trusted=not is_distributed()
+        )
         _, stages, width = start.shape
         widest = {"auto": self.dense_linear_threshold, "dense": width, "gmres": 0}[self.linear_solver]
         try:

@@ -63,7 +63,7 @@ def invert_small(matrices: Tensor) -> Tensor:
     leaves LAPACK only those that turn out to need pivoting.
     """
     if matrices.shape[2] < _MANY:
-        return torch.linalg.inv_ex(matrices.permute(2, 0, 1))[0].permute(1, 2, 0).contiguous()
+        return _by_lapack(matrices).contiguous()
     inverses = matrices.clone()
     for k in range(len(matrices)):
         column = inverses[:, k].clone()
@@ -72,8 +72,22 @@ def invert_small(matrices: Tensor) -> Tensor:
         row = inverses[k] * column[k].reciprocal()
         inverses.addcmul_(column[:, None], row, value=-1)
         inverses[k] = row
-    ones = (matrices * inverses.sum(1)).sum(1)
-    poor = (~((ones.real - 1).abs_().amax(0) < 1e-3)).nonzero()[:, 0]
-    if len(poor):
-        inverses[..., poor] = torch.linalg.inv_ex(matrices[..., poor].permute(2, 0, 1))[0].permute(1, 2, 0)
+    errors = (times_small(matrices, inverses.sum(1)).real - 1).abs_()
+    if not errors.max() < 1e-3:
+        poor = ~(errors.amax(0) < 1e-3)
+        inverses[..., poor] = _by_lapack(matrices[..., poor])
     return inverses
+
+
+def times_small(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Many small products, of (size, size, ...) and (size, ...)."""
+    if vectors.numel() < _MANY * len(vectors):
+        return (matrices * vectors).sum(1)
+    products = matrices[:, 0] * vectors[0]
+    for k in range(1, len(vectors)):  # No temporary as large as the matrices.
+        products.addcmul_(matrices[:, k], vectors[k])
+    return products
+
+
+def _by_lapack(matrices: Tensor) -> Tensor:
+    return torch.linalg.inv_ex(matrices.permute(2, 0, 1))[0].permute(1, 2, 0)
