@@ -47,11 +47,11 @@ from .families.delta.model import SILVADeltaEquilibriumOutput as SILVADeltaEquil
 from .families.deq import DEQLayer as DEQLayer
 from .families.diffusion.inversion import SILVADiffusionInversion as SILVADiffusionInversion
 from .families.diffusion.model import SILVADiffusionEquilibrium as SILVADiffusionEquilibrium
-from .families.diffusion.model import SILVADiffusionOutput as SILVADiffusionOutput
 from .families.diffusion.restoration import SILVADeblurring as SILVADeblurring
 from .families.diffusion.restoration import SILVADegradation as SILVADegradation
 from .families.diffusion.restoration import SILVAInpainting as SILVAInpainting
 from .families.diffusion.restoration import SILVASuperResolution as SILVASuperResolution
+from .families.diffusion.trajectory import SILVADiffusionOutput as SILVADiffusionOutput
 from .families.distributional.layers import SILVADistributionalTransition as SILVADistributionalTransition
 from .families.distributional.measures import distributional_discrepancy as distributional_discrepancy
 from .families.distributional.model import SILVADistributionalDEQ as SILVADistributionalDEQ

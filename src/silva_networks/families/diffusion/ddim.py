@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..._torch import pytree
 from ...operators.stepping import any_of
 from ...solvers.checks import check_shape
 
@@ -42,6 +44,29 @@ def signal_levels(alphas_cumprod: Tensor, timesteps: Tensor, final_alpha: float)
     return levels
 
 
+def denoise(denoiser: Callable[..., Any] | None, x: Tensor, t: Tensor, condition: Any) -> Tensor:
+    """The denoiser's output for (rows, ...) states, each with its timestep."""
+    if denoiser is None:
+        raise ValueError("A DDIM step needs a denoiser; this model has only a step_operator.")
+    predicted = denoiser(x, t) if condition is None else denoiser(x, t, condition)
+    predicted = getattr(predicted, "sample", predicted)  # As diffusers wraps it.
+    if not isinstance(predicted, Tensor) or predicted.shape != x.shape:
+        check_shape("denoiser(x, t)", predicted, *x.shape)
+    return predicted
+
+
+def denoise_together(denoiser: Callable[..., Any] | None, x: Tensor, t: Tensor, condition: Any) -> Tensor:
+    """The same for a (steps, batch, ...) tensor and a timestep for each step, in one call."""
+    count, batch = x.shape[:2]
+
+    def repeat(part: Tensor) -> Tensor:
+        return torch.cat([part] * count) if part.shape[:1] == (batch,) else part
+
+    condition = condition if condition is None else pytree.tree_map_only(Tensor, repeat, condition)
+    times = t.to(x.device).repeat_interleave(batch)
+    return denoise(denoiser, x.flatten(0, 1), times, condition).reshape(x.shape)
+
+
 @dataclass(frozen=True)
 class Coefficients:
     """Coefficients of steps from signal level a to a′, shaped to scale (steps, batch, ...) tensors.
@@ -63,11 +88,12 @@ class Coefficients:
     @staticmethod
     def between(level: Tensor, next_level: Tensor, eta: float, like: Tensor) -> Coefficients:
         """`like` is one batch of images. The coefficients are in float32 at least, whatever it is in."""
-        variance = (eta**2 * (1 - level / next_level) * (1 - next_level) / (1 - level)).clamp_min(0)
-        squares = (level, 1 - level, next_level, 1 - next_level - variance, variance)
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        roots = (square.clamp_min(0).sqrt().to(dtype) for square in squares)
-        return Coefficients(*(root.to(like.device).view(-1, *[1] * like.ndim) for root in roots))
+        rest = 1 - level
+        next_rest = 1 - next_level
+        variance = (eta**2 * (1 - level / next_level) * next_rest / rest).clamp_min(0)
+        squares = torch.stack((level, rest, next_level, next_rest - variance, variance))
+        roots = squares.clamp_min(0).sqrt().to(torch.promote_types(like.dtype, torch.float32))
+        return Coefficients(*roots.to(like.device).view(5, -1, *[1] * like.ndim).unbind())
 
     def __getitem__(self, index: slice) -> Coefficients:
         return Coefficients(*(value[index] for value in vars(self).values()))

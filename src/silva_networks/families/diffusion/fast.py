@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ...operators.gate import can_skip_steps
 from ...solvers.config import SolverConfig
 from ...solvers.stopping import StoppingCriteria
+from .ddim import Coefficients
 from .trajectory import BatchedSteps, Steps
 
 _SETTLED = 0.25  # A step is left out while its input has moved by less than this much of the tolerance.
@@ -28,6 +31,26 @@ def step_by_step(steps: Steps, noise: Tensor, count: int) -> Tensor:
     for step in range(count):
         states.append(steps(step, states[-1]))
     return torch.cat(states)
+
+
+def affine_step_by_step(
+    predict: Callable[[Tensor, Tensor], Tensor],
+    prediction: str,
+    timesteps: Tensor,
+    coefficients: Coefficients,
+    x: Tensor,
+    step_noise: Tensor | None,
+) -> Tensor:
+    """The same, for DDIM steps that neither clip nor project. Each is then a weighted sum of the state, the
+    denoiser's output and the new noise, whose weights are the step's values at unit vectors."""
+    units = torch.eye(3, dtype=x.dtype, device=x.device)
+    weights = coefficients.take(*coefficients.estimates(units[0], units[1], prediction), units[2])
+    times = timesteps[:-1, None].to(x.device).repeat(1, len(x))
+    states = [x]
+    for step, (t, (keep, denoise, renew)) in enumerate(zip(times, weights.view(-1, 3).tolist(), strict=True)):
+        x = (x * keep).add_(predict(x, t), alpha=denoise)
+        states.append(x if step_noise is None else x.add_(step_noise[step], alpha=renew))
+    return torch.stack(states)
 
 
 class CachedSteps:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, Literal, overload
@@ -11,44 +12,24 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from ..._torch import pytree
 from ..._torch.modes import full_precision, largest, uncompiled
 from ..._torch.precise_buffers import PreciseBuffers
 from ...operators.gate import can_bypass, fast_paths_allowed
+from ...operators.memo import Memo
 from ...operators.stepping import any_of, refuse_export
-from ...solvers.checks import check_choice, check_counts, check_number, check_shape
+from ...solvers.checks import check_choice, check_number, check_shape
 from ...solvers.config import SolverConfig
 from ...solvers.problem import Problem
-from ...solvers.result import SolverResult, register_as_pytree
+from ...solvers.recorder import active_recorders
+from ...solvers.result import SolverResult
 from ..base import EquilibriumModule
-from .ddim import PREDICTIONS, Coefficients, read_scheduler, signal_levels
-from .fast import CachedSteps, is_faster_step_by_step, step_by_step
-from .inversion import SILVADiffusionInversion, fit_noise
+from .ddim import PREDICTIONS, Coefficients, denoise, denoise_together, read_scheduler, signal_levels
+from .fast import CachedSteps, affine_step_by_step, is_faster_step_by_step, step_by_step
+from .inversion import SILVADiffusionInversion, fit_noise, run_backwards
 from .restoration import SILVADegradation
-from .trajectory import BatchedSteps, Steps, sweep
+from .trajectory import BatchedSteps, SILVADiffusionOutput, Steps, sweep
 
-
-@register_as_pytree
-@dataclass
-class SILVADiffusionOutput:
-    """A sample, and the trajectory that it ends.
-
-    Attributes:
-        output: The sample, shaped like the noise.
-        trajectory: (len(timesteps), batch, ...), from the noise to `output`.
-        solver_result: The solve's record.
-        sweep_sizes: How many steps each call of the denoiser held. Sequential sampling takes each once.
-
-    Example:
-        >>> sampler = SILVADiffusionEquilibrium(lambda x, t: x / 2, torch.linspace(0.9, 0.1, 10), [9, 4, -1])
-        >>> sampler(torch.randn(2, 4), return_result=True).trajectory.shape
-        torch.Size([3, 2, 4])
-    """
-
-    output: Tensor
-    trajectory: Tensor
-    solver_result: SolverResult
-    sweep_sizes: tuple[int, ...]
+_MEMO = Memo()  # Checking a schedule and finding its coefficients costs as much as three small steps.
 
 
 class SILVADiffusionEquilibrium(EquilibriumModule, PreciseBuffers):
@@ -198,9 +179,26 @@ class SILVADiffusionEquilibrium(EquilibriumModule, PreciseBuffers):
         step_noise = self._noises("step_noise", step_noise, noise, count)
         if initial_trajectory is not None:
             check_shape("initial_trajectory", initial_trajectory, count + 1, *noise.shape)
-        coefficients = self._coefficients(self.timesteps, noise)
-        steps = BatchedSteps(self._stepper(coefficients, condition, step_noise, observation), self)
-        result = self._solve(steps, noise, coefficients.gaussian_slopes(self.data_std), initial_trajectory)
+        schedule = (self.alphas_cumprod, self.timesteps, self.final_alpha, self.eta, self.prediction)
+        build = partial(self._coefficients, self.timesteps, noise)
+        coefficients = _MEMO.recall((noise.dtype, noise.device, noise.ndim), build, *schedule)
+        stepper = self._stepper(coefficients, condition, step_noise, observation)
+        steps = BatchedSteps(stepper, self)
+        known = None
+        if initial_trajectory is None and is_faster_step_by_step(noise, count, self.config):
+            if self._is_affine(noise):
+                predict = partial(denoise, self.denoiser, condition=condition)
+                known = affine_step_by_step(
+                    predict, self.prediction, self.timesteps, coefficients, noise, step_noise
+                )
+            else:
+                known = step_by_step(stepper, noise, count)
+            steps.sizes += [1] * count
+            if not (return_result or active_recorders()) and math.isfinite(known.detach().sum()):
+                return known[-1].clone()
+        result = self._solve(
+            steps, noise, coefficients.gaussian_slopes(self.data_std), initial_trajectory, known
+        )
         output = result.z[:, -1].contiguous()
         if not return_result:
             return output
@@ -208,8 +206,9 @@ class SILVADiffusionEquilibrium(EquilibriumModule, PreciseBuffers):
         return SILVADiffusionOutput(output, trajectory, result, tuple(steps.sizes))
 
     def _solve(
-        self, steps: BatchedSteps, noise: Tensor, slopes: Tensor, guess: Tensor | None
+        self, steps: BatchedSteps, noise: Tensor, slopes: Tensor, guess: Tensor | None, known: Tensor | None
     ) -> SolverResult:
+        """From a `guess` of the trajectory, or only for the record if that is `known`."""
         config = self.config
         if config.solver == "auto" and not config.follows_steps:
             # Plain sweeps finish the triangular system in one for each step. Mixing them would not.
@@ -222,11 +221,10 @@ class SILVADiffusionEquilibrium(EquilibriumModule, PreciseBuffers):
         transition = partial(sweep, cache if cached else steps, noise, slopes)
         start = noise.expand(len(slopes), *noise.shape) if guess is None else guess[1:].to(noise)
         problem = Problem(transition, start.transpose(0, 1), batch_dims=1, cost="moderate")
-        if guess is not None or not is_faster_step_by_step(noise, len(slopes), self.config):
+        if known is None:
             return self.solve(problem, config)
-        trajectory = step_by_step(steps.take, noise, len(slopes))
-        cache.remember(trajectory[:-1], trajectory[1:])
-        states = trajectory[1:].transpose(0, 1)
+        cache.remember(known[:-1], known[1:])
+        states = known[1:].transpose(0, 1)
         with torch.no_grad():  # The solve only reads the cache, to make a record and to report failures.
             result = self.solve(replace(problem, start=states, trusted=True, start_is_solution=True), config)
         result.z = states  # With the steps' own gradient, which is exact.
@@ -239,11 +237,7 @@ class SILVADiffusionEquilibrium(EquilibriumModule, PreciseBuffers):
         step_noise: Tensor | None,
         observation: Tensor | None,
     ) -> Steps:
-        batched = (
-            self.step_operator is None
-            and can_bypass(self.ddim_step, SILVADiffusionEquilibrium.ddim_step, traceable=True)
-            and can_bypass(self.diffusion_step, SILVADiffusionEquilibrium.diffusion_step, traceable=True)
-        )
+        batched = self._takes_ddim_steps()
         times = [] if batched and self.data_consistency is None else self._integer_times()
         step = (
             self.diffusion_step
@@ -358,31 +352,12 @@ class SILVADiffusionEquilibrium(EquilibriumModule, PreciseBuffers):
             ValueError: A shape is wrong, or there is neither `noise` nor a denoiser.
         """
         check_shape("target", target, "...", "batch", "features")
-        check_counts(0, steps=steps)
-        check_number("learning_rate", learning_rate)
         count = len(self.timesteps) - 1
         inputs["step_noise"] = self._noises("step_noise", inputs.get("step_noise"), target, count)
         if noise is None:
-            noise = self._run_backwards(target, inputs.get("condition"), inputs["step_noise"])
-        check_shape("noise", noise, *target.shape)
-
-        def sample(noise: Tensor) -> Tensor:
-            result = self(noise, return_result=True, **inputs)
-            inputs["initial_trajectory"] = result.trajectory.detach()
-            return result.output
-
-        return fit_noise(sample, target, noise, steps, learning_rate)
-
-    @torch.no_grad()
-    def _run_backwards(self, x: Tensor, condition: Any, step_noise: Tensor | None) -> Tensor:
-        if self.denoiser is None:
-            raise ValueError("Without a denoiser DDIM cannot be run backwards. Give invert a first noise.")
-        coefficients = self._coefficients(self.timesteps, x)
-        for j in reversed(range(len(self.timesteps) - 1)):
-            step = coefficients[j : j + 1]
-            _, epsilon = self._denoise(x[None], self.timesteps[j : j + 1], step, condition)
-            x = step.undo(x, epsilon, None if step_noise is None else step_noise[j])[0].to(x.dtype)
-        return x
+            coefficients = self._coefficients(self.timesteps, target)
+            noise = run_backwards(self, coefficients, target, inputs.get("condition"), inputs["step_noise"])
+        return fit_noise(self, inputs, target, noise, steps, learning_rate)
 
     def _ddim(
         self,
@@ -393,28 +368,23 @@ class SILVADiffusionEquilibrium(EquilibriumModule, PreciseBuffers):
         noise: Tensor | None,
         y: Tensor | None,
     ) -> Tensor:
-        clean, epsilon = self._denoise(x, t, steps, condition)
+        clean, epsilon = steps.estimates(x, denoise_together(self.denoiser, x, t, condition), self.prediction)
         if self.clip is not None:
             clean = clean.clamp(-self.clip, self.clip)
         if self.degradation is not None and y is not None:
             clean = self.degradation.project(clean, y)
         return steps.take(clean, epsilon, noise).to(x.dtype)
 
-    def _denoise(self, x: Tensor, t: Tensor, steps: Coefficients, condition: Any) -> tuple[Tensor, Tensor]:
-        """The clean and noise estimates of a (steps, batch, ...) tensor, in one call of the denoiser."""
-        if self.denoiser is None:
-            raise ValueError("A DDIM step needs a denoiser; this model has only a step_operator.")
-        count, batch = x.shape[:2]
+    def _takes_ddim_steps(self) -> bool:
+        return (
+            self.step_operator is None
+            and can_bypass(self.ddim_step, SILVADiffusionEquilibrium.ddim_step, traceable=True)
+            and can_bypass(self.diffusion_step, SILVADiffusionEquilibrium.diffusion_step, traceable=True)
+        )
 
-        def repeat(part: Tensor) -> Tensor:
-            return torch.cat([part] * count) if part.shape[:1] == (batch,) else part
-
-        given = () if condition is None else (pytree.tree_map_only(Tensor, repeat, condition),)
-        rows = x.flatten(0, 1)
-        predicted = self.denoiser(rows, t.to(x.device).repeat_interleave(batch), *given)
-        predicted = getattr(predicted, "sample", predicted)  # As diffusers wraps it.
-        check_shape("denoiser(x, t)", predicted, *rows.shape)
-        return steps.estimates(x, predicted.reshape(x.shape), self.prediction)
+    def _is_affine(self, noise: Tensor) -> bool:
+        is_plain = self.clip is self.degradation is self.data_consistency is None
+        return is_plain and fast_paths_allowed(noise) and self._takes_ddim_steps()
 
     def _integer_times(self) -> list[int]:
         refuse_export("its step_operator, data_consistency or own step takes timesteps as integers.")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,33 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from ..._torch.modes import eagerly, is_exporting
 from ..._torch.random_state import RandomState
 from ...operators.stepping import couples_rows
+from ...solvers.result import SolverResult, register_as_pytree
 
 # `steps(first, inputs)` takes one step for each input, from step number `first` on.
 Steps = Callable[[int, Tensor], Tensor]
+
+
+@register_as_pytree
+@dataclass
+class SILVADiffusionOutput:
+    """A sample, and the trajectory that it ends.
+
+    Attributes:
+        output: The sample, shaped like the noise.
+        trajectory: (len(timesteps), batch, ...), from the noise to `output`.
+        solver_result: The solve's record.
+        sweep_sizes: How many steps each call of the denoiser held. Sequential sampling takes each once.
+
+    Example:
+        >>> sampler = SILVADiffusionEquilibrium(lambda x, t: x / 2, torch.linspace(0.9, 0.1, 10), [9, 4, -1])
+        >>> sampler(torch.randn(2, 4), return_result=True).trajectory.shape
+        torch.Size([3, 2, 4])
+    """
+
+    output: Tensor
+    trajectory: Tensor
+    solver_result: SolverResult
+    sweep_sizes: tuple[int, ...]
 
 
 def sweep(steps: Steps, initial: Tensor, slopes: Tensor, state: Tensor) -> Tensor:
