@@ -87,3 +87,25 @@ def test_a_root_inside_a_map_is_reported_once():
 def test_a_root_is_named_by_its_solver():
     diagnosis = diagnose(silva.solve_root, lambda z: z**3 - 8, torch.ones(2))
     assert diagnosis["solve_root"].state_error < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("g", "advice"),
+    [(lambda z: z**2 + 1, "start closer"), (lambda z: z.tanh() - 1, "finite"), (torch.square, "double root")],
+)
+def test_a_root_gets_no_advice_for_fixed_points(g, advice):
+    shift = torch.zeros((), requires_grad=True)
+    text = str(diagnose(silva.solve_root, lambda z: g(z) - shift, torch.tensor(0.3)))
+    assert advice in " ".join(text.split())
+    assert not any(word in text for word in ("for_training", "spectral radius", "eigenvalue"))
+
+
+def test_a_conserved_sum_and_a_minimum_with_arguments():
+    rate = torch.tensor(0.3, requires_grad=True)
+    for solver, function in (
+        (silva.solve_root, lambda z, rate: rate * (z.flip(0) - z)),
+        (silva.minimize, lambda z, rate: (z - rate).cosh().sum()),
+    ):
+        (finding,) = diagnose(solver, function, torch.tensor([0.3, 1]), args=(rate,))
+        assert (finding.ok, finding.remedies) == (True, ())
+        assert ("singular" in finding.note) if solver is silva.solve_root else finding.state_error < 1e-5

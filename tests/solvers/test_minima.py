@@ -63,6 +63,37 @@ def test_no_minimum_raises(f, start):
         minimize(f, torch.tensor(start))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_infimum_at_infinity_raises(dtype):
+    x = torch.randn(30, 3, dtype=dtype)
+    labels = (torch.rand(30) < 0.5).to(dtype)
+    x[:, 2] = labels * (torch.arange(30) < 10)  # This feature alone separates some of the samples.
+    x = x @ torch.randn(3, 3, dtype=dtype)
+    for f in (
+        lambda z: torch.nn.functional.binary_cross_entropy_with_logits(x @ z, labels),
+        lambda z: -z.log_softmax(0)[0],
+        lambda z: (z[0] - z[1] - 1) ** 2 - z.sum().tanh(),
+    ):
+        with pytest.raises(ConvergenceError):
+            minimize(f, torch.zeros(3, dtype=dtype))
+
+
+def test_a_minimum_without_curvature_has_no_gradient():
+    p = torch.tensor([0.0, 4], requires_grad=True)
+    z = minimize(lambda z: ((z - 1) ** 4 - p * z).sum(), torch.full((2,), 3.0)).z
+    close(torch.autograd.grad(z[1], p, retain_graph=True)[0], [0, 1 / 12])
+    with pytest.raises(ConvergenceError, match="singular"):
+        z[0].backward()
+
+
+@pytest.mark.parametrize("prox", [box, lambda v, step: v.relu().clamp_max(1)])
+def test_at_a_corner_only_feasible_curvature_counts(prox):
+    assert not minimize(torch.prod, torch.zeros(2), prox=prox).z.any()
+    # The steepest way down leaves the box, and a gentler one does not.
+    z = minimize(lambda z: z @ z + 10 * z[0] * z[1] - 2.5 * z[2] * z[3], torch.zeros(4), prox=prox).z
+    close(z, [0, 0, 1, 1], atol=1)
+
+
 def test_flat_minima_are_minima():
     assert abs(minimize(lambda z: (z - 1) ** 4, torch.tensor(3.0)).z - 1) < 1e-4
     assert (minimize(lambda z: (1 - z).relu().square().sum(), torch.tensor([-2.0, 0.3])).z > 1 - 1e-5).all()

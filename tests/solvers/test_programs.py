@@ -93,6 +93,17 @@ def test_degenerate_programs():
         edge[0].backward()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rounding_does_not_make_a_singular_program_unique(dtype):
+    for factor in torch.randn(6, 4, 3, dtype=dtype):
+        shift = torch.randn(3, dtype=dtype, requires_grad=True)
+        z = solve_qp(factor @ factor.T, factor @ shift, None, None, None).z
+        assert_close(z @ factor, -shift, rtol=1e-3, atol=1e-3)
+        assert z.abs().max() < 100
+        with pytest.raises(ConvergenceError, match="not unique"):
+            z.sum().backward()
+
+
 def test_a_huge_cost_does_not_loosen_a_bound():
     z = solve_qp(1e-12 * torch.eye(2), torch.tensor([-1e6, 1e6]), torch.eye(2), -1e-3, 1e-3).z
     assert_close(z, torch.tensor([1e-3, -1e-3]), rtol=1e-9, atol=0)

@@ -222,6 +222,82 @@ def test_a_root_without_a_derivative_raises_in_backward():
             solve_root(g, torch.zeros(2)).z[0].backward()
 
 
+def mixed(first):
+    """Three equations in which the first unknown's is hidden by a change of basis on each side."""
+    left, right = torch.eye(3) + 0.3 * torch.randn(2, 3, 3)
+
+    def g(z):
+        u = right.to(z) @ z
+        return left.to(z) @ torch.cat((first(u[:1]), u[1:] ** 3 + u[1:] - 3))
+
+    return g
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("g", "start"),
+    [
+        (lambda z: z.sigmoid() - 1, 0),
+        (lambda z: z.sigmoid() - 1, 50),
+        (lambda z: z.tanh() - 1, -8),
+        (lambda z: 1 + (-z).exp() - 1, 0),
+        (lambda z: z.atan() - math.pi / 2, 0),
+        (lambda z: z.sigmoid() - torch.tensor([0.3, 1]), [0, 0]),
+        (lambda z: torch.stack((1 / z[0] + z[1] - 2, z[1] ** 2 - 4)), [1, 1]),
+        (lambda z: torch.stack((z[0].erf() - 1, z[1] - z[0] ** 2)), [0, 1]),
+        (None, [1, 1, 1]),
+    ],
+)
+def test_an_equation_that_only_tends_to_zero_has_no_root(g, start, dtype):
+    with pytest.raises(ConvergenceError, match="infinity"):
+        solve_root(g or mixed(lambda u: u.sigmoid() - 1), torch.tensor(start, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_plateaus_and_tails_that_do_have_roots(dtype):
+    one = torch.ones((), dtype=dtype)
+    close(solve_root(lambda z: (1 - z).relu() ** 2, -2 * one).z, 1)
+    assert solve_root(lambda z: z.clamp_max(1) ** 2 - 1, 0.3 * one).z >= 1
+    close(solve_root(lambda z: (-z).exp() - 1e-10, 10 * math.log(10) * one).z, 10 * math.log(10))
+    saturated = solve_root(lambda z: torch.stack((z[0] - 50, z[1] - z[0].sigmoid())), one * torch.arange(2))
+    close(saturated.z, [50, 1])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("h", [torch.square, lambda z: z * z - 2 * z + 1, lambda z: z - z.sin()])
+def test_a_multiple_root_has_no_gradient_and_its_neighbours_do(h, dtype):
+    p = torch.tensor([0, 1e-3], dtype=dtype, requires_grad=True)
+    z = solve_root(lambda z: h(z) - p, torch.full_like(p, 2.3)).z
+    slope = grad(h)(z[1].detach())
+    close(torch.autograd.grad(z[1], p, retain_graph=True)[0], [0, 1 / slope])
+    given = solve_root(lambda z: h(z) - p, z.detach()).z
+    hidden = solve_root(mixed(lambda u: h(u) - p[0]), torch.full((3,), 1.5, dtype=dtype)).z
+    for root in (z, given, hidden):
+        with pytest.raises(ConvergenceError, match="double root"):
+            root.sum().backward()
+
+
+def test_forward_mode_at_a_double_root_raises():
+    with pytest.raises(ConvergenceError, match="double root"):
+        jacfwd(lambda p: solve_root(lambda z: (z - 1) ** 2 - p, torch.tensor(2.3)).z)(torch.zeros(()))
+
+
+@pytest.mark.parametrize(
+    ("g", "start", "at", "slope"),
+    [
+        (lambda z, p: z**2 - p, [1], 1e-20, 5e9),
+        (lambda z, p: z.exp() - 1 - p, [1], 0, 1),
+        (lambda z, p: torch.stack((z[0] - z[1] ** 2 - 1 - p, z[1].sin())), [0, 1], 0, 1),
+        (lambda z, p: torch.stack((z[0] - p - 1, nn.functional.leaky_relu(z[1] - z[0]))), [0, 3], 0, 1),
+    ],
+)
+def test_tiny_slopes_zeros_and_kinks_keep_their_gradient(g, start, at, slope):
+    p = torch.tensor(float(at), requires_grad=True)
+    z = solve_root(g, torch.tensor(start).float(), args=(p,)).z
+    for root in (z, solve_root(g, z.detach(), args=(p,)).z):
+        close(torch.autograd.grad(root[0], p)[0], slope)
+
+
 def test_padding_at_minus_infinity_stays():
     x = torch.tensor([2.0, 3.0], requires_grad=True)
     z = solve_root(lambda z: z.exp() - x, torch.tensor([0, -torch.inf])).z

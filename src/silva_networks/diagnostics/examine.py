@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..solvers.equations.task import EquationTask
 from ..solvers.products import Product
 from ..solvers.result import CONVERGED, SolveRecord, SolverResult
 from ..solvers.solve import solve
@@ -46,7 +47,8 @@ class Examination:
         self._samples = len(result.status)
         self._probe_record: SolveRecord | None = None
         verdicts = plain_verdicts(result, self._criteria.tolerance)
-        self.finding = EquilibriumDiagnosis(name, self._summary(result, verdicts, self._criteria))
+        forward = self._summary(result, verdicts, self._criteria)
+        self.finding = EquilibriumDiagnosis(name, forward, is_fixed_point=not isinstance(task, EquationTask))
         if task.problem.halt:
             self.finding.forward.tolerance = None
 
@@ -65,7 +67,7 @@ class Examination:
             return
         if self._z.numel() > limit:
             self.finding.note = "The state is large, so its spectrum and errors are left to diagnose()."
-        if not 0 < self._z.numel() <= limit:
+        if not 0 < self._z.numel() <= limit or not self._has_map():
             return
         with self._guarded():
             cotangent = noise_like(self._z, 1)
@@ -73,12 +75,25 @@ class Examination:
             with torch.no_grad():
                 local = Linearization(self._task, self._z, coupled=self._samples == 1)
                 eigenvalues, settled = leading_eigenvalues(local.product, local.z)
+                if not self.finding.is_fixed_point:  # Those of Newton's map say nothing about the problem.
+                    eigenvalues = eigenvalues * math.nan
                 self.finding.eigenvalues = self._for_each_sample(eigenvalues)
                 self.finding.radius_settled = self._for_each_sample(settled)
                 move, state_error = self._examine_forward(local)
                 if gradient is not None:
                     self._examine_backward(local, cotangent, gradient, move, state_error)
             self.finding.backward_mode = self._task.config.backward_mode
+
+    def _has_map(self) -> bool:
+        """Equations are examined through Newton's map, which means something only at an isolated root."""
+        task = self._task
+        if not isinstance(task, EquationTask):
+            return True
+        with torch.no_grad():
+            is_singular = self._result.converged and task.solver().is_singular
+        if is_singular:
+            self.finding.note = "The Jacobian is singular at this solution, so errors are not estimated."
+        return self._result.converged and not is_singular
 
     def adopt_real_backward(self) -> None:
         """If the model's own backward pass reached this solve, it counts for more than the probe."""
@@ -141,7 +156,7 @@ class Examination:
     def _judge(
         self, record: SolveRecord, criteria: StoppingCriteria, step: Product, x: Tensor, is_plain: bool
     ) -> SolveDiagnosis:
-        if self._task.remedies:  # The map is Newton's for a root, and its eigenvalues explain no failure.
+        if not self.finding.is_fixed_point:
             return self._summary(record, plain_verdicts(record, criteria.tolerance), criteria)
         damping = self._task.config.alpha if is_plain else None
         verdicts = examined_verdicts(record, criteria, step, x, self.finding.eigenvalues, damping)
@@ -181,6 +196,8 @@ class Examination:
         )
         steps = config.phantom_steps_at(None)
         config = replace(config, indexing=(), n_states=None, phantom_steps=steps, derivative_order=1)
+        if not self.finding.is_fixed_point:  # Newton's map needs a few steps, unless it has a neutral mode.
+            config = replace(config, backward_max_iter=50)
         if not config.follows_steps:  # Then it starts from the answer, and accepts that as it is.
             probe = replace(probe, start=layout.unpack(self._z))
             config = replace(config, max_iter=0)

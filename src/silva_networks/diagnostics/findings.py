@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..solvers.result import SolveRecord
-from .verdicts import REMEDIES, WORDS
+from .verdicts import EQUATION_REMEDIES, REMEDIES, WORDS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -126,6 +126,8 @@ class EquilibriumDiagnosis:
             where it cannot be measured.
         certificate: The family's proof of a unique solution for these weights, if it has one.
         note: What sets this equilibrium apart from an ordinary solve.
+        is_fixed_point: False for a root, a minimum or a program. Those iterate no map of the user's, so
+            their eigenvalues are NaN.
     """
 
     name: str
@@ -138,6 +140,7 @@ class EquilibriumDiagnosis:
     gradient_error: Tensor = field(default_factory=_nothing)
     certificate: Certificate | None = None
     note: str = ""
+    is_fixed_point: bool = True
 
     @property
     def ok(self) -> bool:
@@ -155,21 +158,27 @@ class EquilibriumDiagnosis:
         return tuple(dict.fromkeys(self._remedies()))
 
     def _remedies(self) -> Iterator[str]:
-        if self.backward_mode is None and self.forward.ok:
+        if self.backward_mode is None and self.ok:
             return
+        remedies = REMEDIES if self.is_fixed_point else EQUATION_REMEDIES
         # After a failed forward solve, trouble in the backward one is only a consequence.
         solves = {"forward": self.forward, "backward": self.backward if self.forward.ok else None}
         for direction, solve in solves.items():
             for verdict in dict.fromkeys(solve.verdicts if solve else ()):
-                if verdict in REMEDIES:
-                    yield REMEDIES[verdict].format(**WORDS[direction])
+                if verdict in remedies:
+                    yield remedies[verdict].format(**WORDS[direction])
         if not self.ok:
             return
         limit = _LARGE_ERROR * self.forward.residuals.clamp_min(self.forward.tolerance or 0)
         if len(self.state_error) and (self.state_error > limit.clamp(1e-6, 0.1)).any():
+            cause = (
+                "has an eigenvalue near 1 or is far from normal"
+                if self.is_fixed_point
+                else "is ill-conditioned"
+            )
             yield (
-                "The state's error is far above the tolerance. The Jacobian has an eigenvalue near 1 or is "
-                "far from normal, which magnifies the map's rounding. Use float64."
+                f"The state's error is far above the tolerance. The Jacobian {cause}, which magnifies the "
+                "map's rounding. Use float64."
             )
         elif (self.gradient_error > 0.1).any():
             exact = self.backward_mode == "implicit"

@@ -44,6 +44,16 @@ REMEDIES = {
     "random map": "Two calls at one state differ. Dropout is held fixed during a solve, but a cache, a "
     "counter and other random generators are not: pass in what the map keeps or draws.",
 }
+EQUATION_REMEDIES = REMEDIES | {
+    "budget spent": "The steps ran out first. Raise {budget}, or set it to None to solve to tolerance.",
+    "diverged": "The iterates ran off towards infinity, where the function may only tend to its goal. Check "
+    "that a finite solution exists, or add a bound or a penalty.",
+    "stalled": "No step led nearer to a solution. Check that one exists, start closer to it, or use float64.",
+    "singular": "The Jacobian is singular at the solution, as at a double root or a flat minimum, so there "
+    "is no implicit gradient. Add a term that singles one solution out, such as a small ridge.",
+    "non-finite": "The function or its derivative gave NaN or infinity. Check the inputs, and start inside "
+    "the function's domain.",
+}
 WORDS = {
     "forward": {"budget": "max_iter", "tol": "tol", "solver": "solver", "source": "The map"},
     "backward": {

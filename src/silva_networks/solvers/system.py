@@ -98,11 +98,11 @@ class System:
 
     def try_step(self, x: Tensor) -> Tensor:
         """`step`, at a point that plain iteration would not visit. The map may refuse it, which gives NaN."""
-        return _nan_if_refused(self.step, x)
+        return nan_if_refused(self.step, x)
 
     def try_evaluate(self, z: Tensor) -> Tensor:
         """As `try_step`, for `evaluate`."""
-        return _nan_if_refused(self.evaluate, z)
+        return nan_if_refused(self.evaluate, z)
 
     def linear(self, x: Tensor) -> Tensor:
         assert self.problem.linear is not None
@@ -228,7 +228,7 @@ class System:
         return self.layout.pack(function(self.layout.unpack(whole.index_copy(0, index, x)), *args))[index]
 
 
-def _nan_if_refused(function: Product, x: Tensor) -> Tensor:
+def nan_if_refused(function: Product, x: Tensor) -> Tensor:
     try:
         return function(x)
     except torch.OutOfMemoryError:

@@ -16,8 +16,8 @@ from torch import Tensor
 from ..products import Product
 from ..result import DIVERGED, NON_FINITE, STALLED
 from .curvature import Curvature, dense_curvature, krylov_curvature
-from .jacobians import Linearization, ratio
-from .newton import Options, attempt
+from .jacobians import Linearization, probes, ratio
+from .newton import Options
 from .progress import Progress, Steps
 
 Prox = Callable[[Tensor, float], Tensor]
@@ -25,6 +25,8 @@ Prox = Callable[[Tensor, float], Tensor]
 _CUTS = (2,) * 3 + (4,) * 40  # Of the step length, one after another.
 _PATIENCE = 16
 _GROWTH = 3.0  # Not 2, which would land exactly on an inflection point such as that of z³.
+_CORNER_STARTS = 8
+_CORNER_STEPS = 24
 _POLL_LENGTHS = (1.0, 0.1, 1e-2, 1e-3, 1e-4)
 
 
@@ -65,6 +67,8 @@ class Descent:
 
     Attributes:
         here: The equations at the latest iterate.
+        outward: At a corner that holds a row against negative curvature, a least move out of the feasible
+            set. Autograd then sees the corner as binding.
     """
 
     def __init__(
@@ -76,6 +80,7 @@ class Descent:
         self._options = options
         self._point = self._evaluate(start)
         self._extent = self._point.z.abs()
+        self.outward = torch.zeros_like(start)
         self._prox_step = objective.step
         self._is_open = (self._point.value + self._point.gradient).isfinite().all(1)
         progress.finish(rows[~self._is_open], NON_FINITE)
@@ -104,7 +109,7 @@ class Descent:
             is_still = ratio(self._point.z - before.z, self.near(before.z)) <= 1
             idleness = torch.where(is_visible & ~is_still, 0, idleness + torch.where(is_still, 4, 1))
             has_moved &= (idleness <= _PATIENCE) | curvature.is_saddle
-            self._fail(self._is_open & ~has_moved & curvature.is_saddle, STALLED)
+            has_moved |= self._leave_saddle(curvature, self._is_open & ~has_moved & curvature.is_saddle)
             self._fail(
                 has_moved & ~(self._point.z.abs().amax(1) < torch.finfo(length.dtype).max ** 0.45), DIVERGED
             )
@@ -120,7 +125,10 @@ class Descent:
     def refuse_saddles(self) -> None:
         """The checks of `steps` alone, for a start that must be taken as it is."""
         self.here = Linearization(self._objective.equations, self._point.u)
-        self._fail(self._is_open & self._curvature().is_saddle, STALLED)
+        curvature = self._curvature()
+        is_saddle = self._is_open & curvature.is_saddle
+        has_moved = self._poll(curvature, is_saddle)
+        self._fail(has_moved | self._leave_saddle(curvature, is_saddle & ~has_moved), STALLED)
 
     def _fail(self, chosen: Tensor, code: int) -> None:
         self._progress.finish(self._rows[chosen], code)
@@ -129,31 +137,31 @@ class Descent:
     def _evaluate(self, u: Tensor) -> _Point:
         prox = self._objective.prox
         z = u if prox is None else prox(u, self._objective.step)
-        point = attempt(lambda z: Linearization(self._objective.value, z), z)
+        point = Linearization.at_trial(self._objective.value, z)
         return _Point(u, z, point.value[:, :1], point.vjp(torch.ones_like(point.value)))
 
     def _curvature(self) -> Curvature:
         prox = self._objective.prox
         step = self._objective.step
-        u = self._beside_kinks()
+        inward = self._inward()
+        u = self._point.u + inward if inward.any() else self._point.u
         here = self.here if u is self._point.u else Linearization(self._objective.equations, u)
         projection = prox and Linearization(lambda u: prox(u, step), u)
         build = dense_curvature if self._options.is_dense(u) else krylov_curvature
         return build(here, projection, step, self._options.eps)
 
-    def _beside_kinks(self) -> Tensor:
-        """u, moved just inside each bound that it touches without pushing. On the bound itself autograd may
+    def _inward(self) -> Tensor:
+        """A least move inside each bound that u touches without pushing. On the bound itself autograd may
         give either slope, and that of the outside would hide the way off a maximum."""
         prox = self._objective.prox
         step = self._objective.step
         u = self._point.u
         if prox is None or not (is_free := u == self._point.z).any():
-            return u
+            return torch.zeros_like(u)
         finfo = torch.finfo(u.dtype)
         nudge = is_free * (finfo.eps * u.abs() + finfo.tiny)
         can_rise, can_fall = (prox(beside, step) != u for beside in (u + nudge, u - nudge))
-        inward = nudge * (can_rise.int() - can_fall.int())
-        return u + inward if inward.any() else u
+        return nudge * (can_rise.int() - can_fall.int())
 
     def _noise(self, trial: _Point) -> Tensor:
         """How much of a change in the objective may be rounding."""
@@ -249,14 +257,14 @@ class Descent:
         self._point = best.where(has_moved | (ratio(best.u - old.u, self.near(old.u)) > 1), old)
         return (self._point.u != old.u).any(1)
 
-    def _poll(self, curvature: Curvature, is_polling: Tensor) -> Tensor:
-        """Looks for lower ground along the flattest directions. Returns the rows that found some."""
+    def _poll(self, curvature: Curvature, is_polling: Tensor, direction: Tensor | None = None) -> Tensor:
+        """Looks for lower ground along `direction`, or the flattest one. Returns the rows that found some."""
         has_moved = torch.zeros_like(is_polling)
         if not is_polling.any():
             return has_moved
         best = self._point
         reach = self._extent.amax(1, True)
-        direction = curvature.flattest()
+        direction = curvature.flattest() if direction is None else direction
         direction = (direction / direction.abs().amax(1, True)).nan_to_num(0.0) * reach.where(reach > 0, 1)
         for length in (sign * length for length in _POLL_LENGTHS for sign in (1, -1)):
             trial = self._evaluate(self._point.u + length * direction * is_polling[:, None])
@@ -269,3 +277,48 @@ class Descent:
                 break
         self._point = best
         return has_moved
+
+    def _leave_saddle(self, curvature: Curvature, is_stuck: Tensor) -> Tensor:
+        """For rows that the most negative curvature did not lead down. At a corner, as of xy on x, y ≥ 0, it
+        may lead out of the feasible set, and then only the directions that stay inside count. Returns the
+        rows that moved."""
+        has_moved = torch.zeros_like(is_stuck)
+        if not is_stuck.any():
+            return has_moved
+        is_corner = (
+            is_stuck & self._is_blocked(curvature.flattest()) & self._is_blocked(-curvature.flattest())
+        )
+        self._fail(is_stuck & ~is_corner, STALLED)
+        for direction in probes(_CORNER_STARTS, self._point.u):
+            if (is_left := is_corner & ~has_moved).any():
+                lowest = self._lowest_feasible(direction.expand_as(self._point.u))
+                has_moved |= self._poll(
+                    curvature._replace(is_saddle=torch.zeros_like(is_left)), is_left, lowest
+                )
+        self.outward = torch.where((is_corner & ~has_moved)[:, None], -self._inward(), self.outward)
+        return has_moved
+
+    def _feasible(self, direction: Tensor) -> tuple[Tensor, Tensor]:
+        """A short move of u along `direction`, and the move of z that it gives."""
+        assert self._objective.prox is not None
+        reach = self._extent.amax(1, True)
+        length = self._options.eps ** (1 / 3) * reach.where(reach > 0, 1)
+        move = (direction / direction.abs().amax(1, True)).nan_to_num(0.0) * length
+        return move, self._objective.prox(self._point.u + move, self._objective.step) - self._point.z
+
+    def _is_blocked(self, direction: Tensor) -> Tensor | bool:
+        if self._objective.prox is None:
+            return False
+        move, allowed = self._feasible(direction)
+        return ratio(allowed - move, move.abs().amax(1, True)) > 0.01
+
+    def _lowest_feasible(self, direction: Tensor) -> Tensor:
+        """Turns `direction` towards the feasible one of least curvature, by projected gradient steps."""
+        old = self._point
+        for _ in range(_CORNER_STEPS):
+            move = self._feasible(direction)[1]
+            bend = self._evaluate(old.u + move).gradient - old.gradient
+            direction = move - (
+                bend * move.norm(dim=1, keepdim=True) / (2 * bend.norm(dim=1, keepdim=True))
+            ).nan_to_num(0.0)
+        return self._feasible(direction)[1]

@@ -6,7 +6,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Self
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..krylov import cycle_length, gmres_cycle
 from ..products import Product, pullback
+from ..system import nan_if_refused
 from .banded import banded_inverse
 from .kkt import times
 
@@ -62,6 +63,11 @@ class Linearization:
         self.value = self._output.detach()
         self.vjp = pullback(self._output, self._input)
 
+    @staticmethod
+    def at_trial(function: Product, z: Tensor) -> Linearization:
+        """The value is NaN if the function refuses the point."""
+        return Linearization(partial(nan_if_refused, function), z)
+
     @cached_property
     def jvp(self) -> Product:
         with torch.enable_grad():  # Jᵀw is linear in w, so its own pullback is J.
@@ -95,6 +101,7 @@ class Jacobian(ABC):
 
     is_direct = True  # Whether a solve is one fixed linear map, and about as cheap as a product.
     is_singular = False
+    singular: Tensor | bool = False  # For each row.
     _is_transposed = False
     _rows: Tensor  # With `_columns`, the factors that equilibrate J.
     _columns: Tensor
@@ -146,6 +153,8 @@ class DenseJacobian(Jacobian):
     Attributes:
         singular: Which matrices are singular to rounding. They get a generalised inverse.
     """
+
+    singular: Tensor
 
     def __init__(self, matrix: Tensor) -> None:
         self._matrix = matrix

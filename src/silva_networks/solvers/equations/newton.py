@@ -63,14 +63,6 @@ class Options:
         )
 
 
-def attempt(evaluate: Callable[[Tensor], Linearization], z: Tensor) -> Linearization:
-    """The function at a trial point, which is NaN if it refuses the point."""
-    try:
-        return evaluate(z)
-    except (torch.linalg.LinAlgError, ValueError):
-        return Linearization(lambda z: z * torch.nan, z)
-
-
 class Newton:
     """One run of Newton's method on some `rows` of the batch, from the point `here`.
 
@@ -80,6 +72,9 @@ class Newton:
 
     A row is noisy once a step has failed that is small enough for rounding to explain. It has travelled if
     it began far from the root.
+
+    Attributes:
+        moves: The latest step that changed each unknown, before any damping.
     """
 
     _step: Tensor
@@ -100,11 +95,17 @@ class Newton:
         self._progress = progress
         self._options = options
         self._shares = shares
+        self.moves = torch.zeros_like(here.z)
         self._extent = here.z.abs()
         self._is_open = here.value.isfinite().all(1)
         self._is_noisy = torch.zeros_like(self._is_open)
         self._damped_steps = torch.zeros_like(rows)
         progress.finish(rows[~self._is_open], NON_FINITE)
+
+    @property
+    def has_own_jacobian(self) -> bool:
+        """Whether `jacobian` is that of each row at `here`."""
+        return self._is_fresh and not self._shares
 
     def steps(self, limit: int) -> Steps:
         self._linearize()
@@ -133,7 +134,7 @@ class Newton:
         self._give_up(self._is_open)
 
     def _evaluate(self, z: Tensor) -> Linearization:
-        return attempt(lambda z: Linearization(self._function, z), z)
+        return Linearization.at_trial(self._function, z)
 
     def _linearize(self) -> None:
         self._is_fresh = True
@@ -198,9 +199,7 @@ class Newton:
         the correction points at, for that root to exist."""
         z = self.here.z
         value = self.here.value.abs()
-        is_met = value <= (
-            4 * self.jacobian.terms(self._rounding) if self._is_fresh and not self._shares else 0
-        )
+        is_met = value <= (4 * self.jacobian.terms(self._rounding) if self.has_own_jacobian else 0)
         if ((is_met.all(1) & self._has_travelled) | ~is_close).all():
             return is_close
         reach = torch.maximum(4 * self._allowed + 64 * self._rounding, 8 * self._step.abs())
@@ -224,7 +223,7 @@ class Newton:
         progress_at = self._progress_measure(step)
         trial = self._evaluate(self.here.z + step)
         correction, rate = progress_at(trial)
-        is_own = self._is_fresh and not self._shares
+        is_own = self.has_own_jacobian
         is_refused = is_moving & ~(rate < 1 - self._options.damping * (0.1 if is_own else 1 - _SLOWEST_REUSE))
         if not is_refused.any():
             self._move(trial, correction)
@@ -244,6 +243,7 @@ class Newton:
             self._linearize()
 
     def _move(self, point: Linearization, correction: Tensor) -> None:
+        self.moves = torch.where(point.z == self.here.z, self.moves, self._step)
         self.here = point
         self._step = correction
         self._is_fresh = False

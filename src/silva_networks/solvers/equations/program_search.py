@@ -10,7 +10,7 @@ from torch import Tensor
 from ...gradients.jacobian import Jacobian
 from ..result import CONVERGED, INFEASIBLE, MAX_ITER, SINGULAR, SolveRecord
 from .interior import InteriorPoint
-from .kkt import Program, Scaling, Solve, proximal_solver, refine, times
+from .kkt import Program, Scaling, Solve, largest, proximal_solver, refine, times
 from .progress import Progress, Steps
 from .projection import Projection
 
@@ -34,8 +34,13 @@ class ProgramSearch:
     def __init__(self, program: Program, eps: float, tol: float, budget: int | None) -> None:
         _check_values(program)
         factor, failed = torch.linalg.cholesky_ex(program.P.mT)
-        self._projection = None if failed.any() else Projection(program, factor)
-        self._program = program if self._projection else program._replace(P=_convex(program.P, eps))
+        # Rounding often lets a singular P be factored, with a pivot that is tiny beside its diagonal entry.
+        pivots = factor.diagonal(dim1=1, dim2=2).square() / program.P.diagonal(dim1=1, dim2=2)
+        is_definite = not (failed.any() or (pivots < eps**0.5).any())
+        if not is_definite:
+            program, is_definite = _without_rounding(program, eps)
+        self._projection = Projection(program, factor) if is_definite and not failed.any() else None
+        self._program = program
         self._tol = tol
         self.sides = torch.zeros_like(program.lower)
         self.progress = Progress(torch.cat((torch.zeros_like(program.q), self.sides), 1), budget)
@@ -146,8 +151,10 @@ def _check_values(program: Program) -> None:
             )
 
 
-def _convex(P: Tensor, eps: float) -> Tensor:
-    """P without the negative eigenvalues that rounding gave it."""
+def _without_rounding(program: Program, eps: float) -> tuple[Program, bool]:
+    """The program without the curvature and the slope that rounding gave it along P's null vectors, and
+    whether there are none."""
+    P = program.P
     diagonal = P.diagonal(dim1=1, dim2=2).abs()
     sizes = torch.maximum(diagonal, eps**0.5 * P.abs().amax((1, 2))[:, None]).sqrt()
     sizes = sizes.where(sizes > 0, 1)
@@ -158,7 +165,13 @@ def _convex(P: Tensor, eps: float) -> Tensor:
             f"P must be positive semidefinite, but the program is not convex: sample {int(samples[0])} has "
             f"the eigenvalue {float(torch.linalg.eigvalsh(P[samples[0]])[0]):.3g}. Write P as M @ M.mT."
         )
-    if values.min() > -1e-13:
-        return P
+    limit = max(eps, 1e-14) * values[:, -1:]
+    is_null = values <= limit
+    if not (is_null & (values.abs() > 1e-13)).any():
+        return program, not is_null.any()
     values, vectors = torch.linalg.eigh(P / units)
-    return P - (vectors * values.clamp_max(0)[:, None] @ vectors.mT) * units
+    vectors = vectors * (values <= limit)[:, None]
+    slope = times(vectors, times(vectors.mT, program.q / sizes))
+    is_level = largest(slope) <= 16 * eps * largest(program.q / sizes)
+    P = P - (vectors * values[:, None] @ vectors.mT) * units
+    return program._replace(P=P, q=program.q - slope * sizes * is_level[:, None]), False

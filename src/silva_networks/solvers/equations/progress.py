@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..result import CONVERGED, MAX_ITER, SolveRecord
 
 # A method is a generator. It judges its iterate, yields, and takes one step when it is resumed.
-Steps = Iterator[None]
+Steps = Generator[None, None, None]
 
 
 class Progress:
@@ -59,6 +59,7 @@ class Progress:
                 break
             history.append(float(self.errors.max()))
             self._step += 1
+        method.close()
         self._finished_at[self.codes == MAX_ITER] = self._step
         errors = self.errors.cpu().double().numpy()
         history.append(float(errors.max(initial=0.0)))

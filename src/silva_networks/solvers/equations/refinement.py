@@ -10,6 +10,7 @@ from ...gradients.null_space import reaches_no_parameter
 from ..krylov import cycle_length, gmres_cycle
 from ..products import Evaluation, Product
 from ..result import CONVERGED, NON_FINITE, SINGULAR, STALLED
+from .degeneracy import Drift
 from .jacobians import Jacobian, probes, ratio
 from .progress import Progress, Steps
 
@@ -19,7 +20,10 @@ _MOST_ROUNDS = 60
 class Refinement:
     """Solves with the Jacobian at the solution `z` of `equations`, starting from the search's `jacobian`."""
 
-    def __init__(self, equations: Product, z: Tensor, jacobian: Jacobian, eps: float) -> None:
+    def __init__(
+        self, equations: Product, z: Tensor, jacobian: Jacobian, eps: float, drift: Drift | None
+    ) -> None:
+        self._drift = drift
         self._jacobians = {False: jacobian, True: jacobian.transposed()}
         self._eps = eps
         self.is_singular = jacobian.is_singular
@@ -42,6 +46,9 @@ class Refinement:
         product = jacobian.product(transposed)
         estimate = self._jacobians[transposed]
         yield from _refine(product, estimate, rhs, tol, self._eps, progress)
+        if self._drift:
+            is_multiple = self._drift.undermines(progress.z, estimate, transposed)
+            progress.finish(is_multiple | ~progress.z.isfinite().all(1), SINGULAR)
         if not self.is_singular:
             return
         # What a singular Jacobian leaves unsolved must be the gradient of a conserved sum.

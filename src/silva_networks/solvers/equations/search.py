@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..products import Product, with_pullback
 from ..result import CONVERGED, DIVERGED, MAX_ITER, STALLED
+from .degeneracy import Drift, Suspect, is_doubtful
 from .descent import Descent, Objective
 from .jacobians import DenseJacobian, Jacobian, Linearization, PiecewiseJacobian, probes, ratio, reciprocal
 from .newton import Newton, Options
@@ -45,7 +46,8 @@ class Search:
         self._start = start
         self._options = options
         self._all = torch.arange(len(start), device=start.device)
-        self._runs: list[Newton] = []
+        self._jacobians: list[tuple[Tensor, Jacobian]] = []
+        self._suspects: list[tuple[Tensor, Suspect]] = []
 
     def root(self) -> Steps:
         """Newton's method, then descent on the squared equations, then Newton from other starts."""
@@ -73,26 +75,40 @@ class Search:
             resting = progress.z.clone()
             left = progress.rows_with(MAX_ITER)
             yield from self._newton(left, 2 * _RETRY_STEPS, descent.here if len(left) == len(rows) else None)
+            progress.z[rows] += descent.outward
             is_far = ratio(progress.z[rows] - resting[rows], 8 * descent.near(resting[rows])) > 1
             progress.finish(rows[is_far & (progress.codes[rows] == CONVERGED)], MAX_ITER)
         progress.finish(progress.rows_with(MAX_ITER), STALLED)
 
     def solver(self) -> Refinement:
         """For the gradient, from the Jacobians that the search ended with."""
-        jacobian: Jacobian = PiecewiseJacobian([(run.rows, run.jacobian) for run in self._runs])
-        if self._runs and len(self._runs[-1].rows) == len(self._all):
-            jacobian = self._runs[-1].jacobian
-        return Refinement(self._equations(self._all), self.progress.z, jacobian, self._options.eps)
+        jacobian: Jacobian = PiecewiseJacobian(self._jacobians)
+        if self._jacobians and len(self._jacobians[-1][0]) == len(self._all):
+            jacobian = self._jacobians[-1][1]
+        function = self._equations(self._all)
+        z = self.progress.z
+        drift = None
+        if self._suspects:
+            uncertainty = torch.zeros_like(z)
+            for rows, suspect in self._suspects:
+                uncertainty[rows] = suspect.uncertainty()
+            drift = Drift(function, z, uncertainty)
+        return Refinement(function, z, jacobian, self._options.eps, drift)
 
     def _newton(
         self, rows: Tensor, limit: int, here: Linearization | None = None, shares: bool = False
     ) -> Steps:
-        if len(rows):
-            function = self._equations(rows)
-            here = here or Linearization(function, self.progress.z[rows])
-            self._runs.append(Newton(function, here, rows, self.progress, self._options, shares))
-            yield from self._runs[-1].steps(limit)
-            self._refuse_underflow(self._runs[-1], function)
+        if not len(rows):
+            return
+        function = self._equations(rows)
+        here = here or Linearization(function, self.progress.z[rows])
+        run = Newton(function, here, rows, self.progress, self._options, shares)
+        try:
+            yield from run.steps(limit)
+        except GeneratorExit:  # The budget is spent, but some rows may have finished.
+            self._conclude(run, function)
+            raise
+        self._conclude(run, function)
 
     def _retry(self, rows: Tensor) -> Steps:
         """The sturdier stages. A sample that none of them solves keeps its first result."""
@@ -110,10 +126,12 @@ class Search:
                         _RETRY_STEPS
                     )
                 progress.finish(rows, MAX_ITER)
+            known = len(self._jacobians)
             yield from self._newton(rows, _RETRY_STEPS)
             # Where roots are not isolated, one from another start has lost the sums that z0 fixed.
-            if isinstance(jacobian := self._runs[-1].jacobian, DenseJacobian):
-                progress.finish(rows[jacobian.singular], STALLED)
+            for solved, jacobian in self._jacobians[known:]:
+                if isinstance(jacobian, DenseJacobian):
+                    progress.finish(solved[jacobian.singular], STALLED)
             rows = rows[progress.codes[rows] != CONVERGED]
             if not len(rows):
                 return
@@ -133,24 +151,26 @@ class Search:
 
         return Objective(value, gradient_of(value))
 
-    def _refuse_underflow(self, last: Newton, function: Product) -> None:
-        """exp(−z) is zero in floating point, and has no root. Where an equation has gone flat at zero, the
-        edge of that plateau shows whether it came there by underflow."""
-        finfo = torch.finfo(last.here.value.dtype)
-        if not (is_zero := last.here.value.abs() < finfo.tiny).any():
+    def _conclude(self, run: Newton, function: Product) -> None:
+        """Keeps the run's Jacobian, refuses its roots at infinity, and notes those that may be multiple."""
+        self._jacobians.append((run.rows, run.jacobian))
+        progress = self.progress
+        eps = self._options.eps
+        is_root = progress.codes[run.rows] == CONVERGED
+        if not is_root.any():
             return
-        is_flat = is_zero & (last.jacobian.terms(torch.ones_like(last.here.z)) < finfo.tiny / finfo.eps)
-        if not is_flat.any():
+        chosen = is_root & is_doubtful(function, run.here, run.jacobian, run.moves, eps)
+        if not chosen.any():
             return
-        outside = self._start[last.rows]
-        inside = last.here.z
-        edge = function(outside).abs() * is_flat
-        for _ in range(40 if edge.any() else 0):
-            middle = (outside + inside) / 2
-            values = function(middle).abs() * is_flat
-            is_outside = ((values > 0) | (edge == 0)).all(1, True)
-            outside = torch.where(is_outside, middle, outside)
-            inside = torch.where(is_outside, inside, middle)
-            edge = torch.where(is_outside, values, edge)
-        is_lost = ((edge > 0) & (edge < finfo.tiny / finfo.eps)).any(1) & inside.any(1)
-        self.progress.finish(last.rows[is_lost], DIVERGED)
+        rows = run.rows[chosen]
+        if run.has_own_jacobian and chosen.all():
+            suspect = Suspect(function, run.here, run.jacobian, eps)
+        else:
+            function = self._equations(rows)
+            here = Linearization(function, run.here.z[chosen])
+            suspect = Suspect(function, here, self._options.jacobian(here, self._start[rows].abs()), eps)
+            self._jacobians.append((rows, suspect.jacobian))
+        self._suspects.append((rows, suspect))
+        lost = rows[suspect.is_asymptote(self._start[rows], run.moves[chosen])]
+        progress.finish(lost, DIVERGED)
+        progress.errors[lost] = torch.inf

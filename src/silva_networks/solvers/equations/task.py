@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -30,16 +31,16 @@ from .progress import Progress, Steps
 
 _REMEDIES = {
     STALLED: "no step led nearer to a solution; check that one exists, start closer to it, or use float64",
-    DIVERGED: "the iterates ran off towards infinity; check that a solution exists and that the objective "
-    "is bounded below",
+    DIVERGED: "the iterates ran off towards infinity, where the function may only tend to its goal, as "
+    "exp(-z) does to 0; check that a finite solution exists, or add a bound or a penalty",
     NON_FINITE: "the function or its gradient is NaN or infinite at the start; check the inputs, and start "
     "inside the function's domain",
 }
 _BACKWARD_REMEDIES = {
     STALLED: "the Jacobian at the solution is too nearly singular to solve with; use float64",
     NON_FINITE: "the Jacobian at the solution is NaN or infinite",
-    SINGULAR: "the Jacobian is singular, so the solution is not unique or has no derivative; add a term "
-    "that singles one out, such as a small multiple of the identity",
+    SINGULAR: "the Jacobian is singular, so the solution is not unique or has no derivative, as at a double "
+    "root; add a term that singles one out, such as a small multiple of the identity",
 }
 
 
@@ -65,9 +66,11 @@ class EquationTask(Task):
 
     Attributes:
         equations: On packed states. By default the problem's map gives them.
+        solver: Once the search is over, gives the linear solver at the solution.
     """
 
     remedies = _REMEDIES
+    solver: Callable[[], LinearSolver]
 
     def __init__(self, problem: Problem, config: SolverConfig) -> None:
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
@@ -171,14 +174,15 @@ class EquationTask(Task):
         equations = self.function
         with self.searching():
             shown = (self.transforms.lowered(to_state) if self.transforms else to_state)(rows)
+        reported = copy.copy(self)
+        reported.solver = solver
         if not self.transforms:
             shown = self.layout.unpack(shown)
-            self.problem = replace(
+            reported.problem = replace(
                 problem, map=self._newton_map(equations, solver, to_state, from_state), args=()
             )
         with self.transforms.beneath() if self.transforms else nullcontext():
-            result = self.report(record, shown)
-        self.problem = problem
+            result = reported.report(record, shown)
         if self.differentiates and rows.numel():
             with self.searching():
                 inverse = _EquationInverse(self, result, solver())
