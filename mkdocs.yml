@@ -86,6 +86,7 @@ nav:
           - Adversarial residual: families/adversarial-residual.md
   - Solving:
       - Solvers: solvers.md
+      - Compiling: compiling.md
       - Gradients: gradients.md
       - When a solve fails: failures.md
       - The rest of PyTorch: pytorch.md

@@ -65,12 +65,15 @@ def attach_implicit(task: Task, z: Tensor, inverse: Inverse, known: Evaluation |
     function = task.function
     activations = Activations() if is_saving_hooked() else None
     step = _Step(inverse, order=inverse.order, activations=activations)
+    holder = torch.empty(0)
+    if task.compiled:
+        vars(holder)["compiled"] = task.compiled_pullback(z)
     with activations or nullcontext():
         known = known or Evaluation.of(function, z, tracked=True)
         is_used = next(leaves_of(known.output, known.point), None) is not None
         if task.problem.trusted and activations is None:
             step = replace(step, function=function)
-            return _Correction.apply(*known, None, step) if is_used else z
+            return _Correction.apply(*known, holder, step) if is_used else z
         start = None if task.problem.trusted else task.layout.pack(task.given_start)
         has_tracked_start = start is not None and start.requires_grad
         if not known.point.requires_grad and (is_used or has_tracked_start):
@@ -81,7 +84,6 @@ def attach_implicit(task: Task, z: Tensor, inverse: Inverse, known: Evaluation |
         elif not is_used:
             return z
         known = _repeat(function, known, inverse)
-    holder = torch.empty(0)
     if task.freezer and start is not None:
         is_whole = task.layout.infinite is None or not start.isnan().any()
         first = start.detach() if is_whole else start.detach().nan_to_num(0.0)
@@ -130,7 +132,7 @@ class _Correction(Function):
     """a + M(b − a). It is linear, so its derivatives are corrections too, with M or its transpose.
 
     With a given Jacobian, `solution` serves only to show `vmap` along which of its axes M differs. Without
-    one it may be an empty tensor that carries a `Path`, so that the map is let go with the saved tensors.
+    one it may be an empty tensor that carries fields of the `Jacobian`, which go with the saved tensors.
     """
 
     @staticmethod
@@ -242,9 +244,9 @@ def _pull_back_own(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor
         return None, None
     later = inverse.postponed
     inverse.postponed = None
-    jacobian = Jacobian(
-        point, output, step.function, path=getattr(holder if later is None else later, "path", None)
-    )
+    carrier = holder if later is None else later
+    path = getattr(carrier, "path", None)
+    jacobian = Jacobian(point, output, step.function, path=path, compiled=getattr(carrier, "compiled", None))
     if step.order and inverse.has_higher_order and inverse.order > 1 and not (recording or step.function):
         # The earlier repetition has the same first derivative, and must solve for other terms anyway.
         inverse.postponed = jacobian
@@ -286,6 +288,9 @@ def _along_path(jacobian: Jacobian, grad: Tensor, inverse: Inverse) -> Tensor:
 def _pull_back_by_calling_again(step: _Step, recorded: Evaluation, grad: Tensor) -> Tensor:
     """Makes all the repetitions now, and has the recorded evaluation deliver their gradients."""
     assert step.function is not None
+    # A later layer's routing sends zeros here. Routing those in turn would double the work at each layer.
+    if not (grad.requires_grad or is_batched(grad) or grad.any()):
+        return torch.zeros_like(grad)
     with full_precision(grad.device):
         again = Evaluation.of(step.function, recorded.point, tracked=True)
         router = GradientRouter(recorded, again)

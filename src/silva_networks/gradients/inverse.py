@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._torch.graph import leaves_of
 from .._torch.modes import full_precision, is_batched
+from ..solvers.compiling import CompiledMap, with_compiled_iteration
 from ..solvers.loop import Outcome, iterate
 from ..solvers.methods import Broyden
 from ..solvers.problem import Problem
@@ -19,12 +20,12 @@ from ..solvers.products import Product
 from ..solvers.recorder import active_recorders
 from ..solvers.result import SINGULAR, SolverResult, report_failure
 from ..solvers.rounding import usual_noise
-from ..solvers.state import Layout
+from ..solvers.state import Layout, to_host
 from ..solvers.stopping import StoppingCriteria
 from ..solvers.system import System
 from ..solvers.task import Task
 from .jacobian import Jacobian
-from .null_space import NullSpace, reaches_no_parameter, slack_of
+from .null_space import NullSpace, capped_tolerance, reaches_no_parameter, slack_of
 
 _NEUMANN_BLOW_UP = 1e4
 _SHINE_TRUSTED_GROWTH = 1.8  # From Ramzi et al. (2022).
@@ -56,7 +57,11 @@ class Inverse(ABC):
         self._config = config
         self._layout = task.layout
         self.criteria = StoppingCriteria(tol, is_relative, config.backward_max_iter, task.layout.eps)
-        self._hints: dict[str, Any] = {"cost": task.problem.cost, "trusted": task.problem.trusted}
+        self._hints: dict[str, Any] = {
+            "cost": task.problem.cost,
+            "trusted": task.problem.trusted,
+            "starts_cold": True,
+        }
         self._eps = task.eps
 
     def apply(self, jacobian: Jacobian, rhs: Tensor, transposed: bool) -> Tensor:
@@ -198,13 +203,13 @@ class ExactInverse(Inverse):
             if parts := self._null_space(jacobian, product).split(rhs):
                 return parts
             outcome = self._iterate(problem, layout)
-        # The forward solve's own error moves such an eigenvalue by up to the tolerance. A loose one is
-        # capped, or an ordinary slow mode would pass for it.
-        strict = replace(self.criteria, tol=min(self.criteria.tolerance, 1e-4))
-        huge = outcome.z.norm(dim=1, keepdim=True) * strict.tolerance > 0.1 * rhs.norm(dim=1, keepdim=True)
+        # The forward solve's own error moves such an eigenvalue by up to the tolerance.
+        size, given = to_host(torch.stack([torch.linalg.vector_norm(m, dim=1) for m in (outcome.z, rhs)]))
+        huge = size * capped_tolerance(self.criteria) > 0.1 * given
         if not jacobian.batchable and huge.any():
             has_parameters = next(leaves_of(jacobian.output, jacobian.point), None) is not None
-            if has_parameters and reaches_no_parameter(jacobian, outcome.z * huge, slack_of(strict)):
+            w = outcome.z * layout.expand_blocks(huge[:, None])
+            if has_parameters and reaches_no_parameter(jacobian, w, slack_of(self.criteria)):
                 outcome.record._codes[:] = SINGULAR
         return outcome, None
 
@@ -223,7 +228,10 @@ class ExactInverse(Inverse):
             linear=lambda v: unpack(product(pack(v))),
             **self._hints,
         )
-        return self._adjoint(plain, unpack(output.detach()))
+        restated = self._adjoint(plain, unpack(output.detach()))
+        if not self._config.compile:
+            return restated
+        return replace(with_compiled_iteration(restated), compiled=CompiledMap(restated.map, warns=False))
 
     def _iterate(self, problem: Problem, layout: Layout, first_attempt_only: bool = False) -> Outcome:
         solver = self._config.backward_solver

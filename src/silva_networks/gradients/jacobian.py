@@ -23,6 +23,7 @@ class Jacobian:
         function: Evaluates again, if a product is wanted and `point` was not tracked.
         batchable: Whether the evaluation's backward pass can run under `vmap`.
         path: How a user's map reached the solution.
+        compiled: The same v ↦ Jᵀv, but quicker.
     """
 
     point: Tensor
@@ -30,10 +31,11 @@ class Jacobian:
     function: Product | None = None
     batchable: bool = False
     path: Path | None = None
+    compiled: Product | None = None
 
     def product(self, transposed: bool) -> Product:
         """v ↦ Jᵀv or v ↦ Jv."""
-        return self._pull_back if transposed else self._push_forward
+        return (self.compiled or self._pull_back) if transposed else self._push_forward
 
     def _pull_back(self, v: Tensor) -> Tensor:
         return pullback(self._tracked.output, self._tracked.point)(v)

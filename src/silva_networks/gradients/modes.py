@@ -84,6 +84,11 @@ class GradientMode:
 class Implicit(GradientMode):
     """The exact gradient, from a linear solve."""
 
+    def iterate(self, task: Task) -> Outcome:
+        if task.compiled:  # A family's `adjoint` is compiled on its own.
+            task.compiled.has_adjoint = self.records(task) is True
+        return super().iterate(task)
+
     def records(self, task: Task) -> bool | None:
         if not torch.is_grad_enabled() or is_saving_hooked():
             return None

@@ -38,9 +38,14 @@ _PATH_STEPS = 20_000
 _PATH_ELEMENTS = 1 << 28
 
 
+def capped_tolerance(criteria: StoppingCriteria) -> float:
+    """For telling an eigenvalue from 1. Under a loose tolerance, an ordinary slow mode would pass for it."""
+    return min(criteria.tolerance, 1e-4)
+
+
 def slack_of(criteria: StoppingCriteria) -> float:
     """How far from zero, relatively, a quantity may be that is zero at the exact solution."""
-    return max(criteria.tolerance**0.6, usual_noise(criteria.eps))
+    return max(capped_tolerance(criteria) ** 0.6, usual_noise(criteria.eps))
 
 
 class NullSpace:

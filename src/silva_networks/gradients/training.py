@@ -125,6 +125,8 @@ class Training(GradientMode):
         return round(self.state.since_probe) == 0
 
     def _take_plain_steps(self, task: Task, budget: int) -> tuple[Tensor, SolveRecord]:
+        if task.compiled:
+            task.compiled.tracks = True
         if self._is_probe or self.state.is_pure != 1:
             self._inspect(task)
         state = self.state
@@ -203,7 +205,7 @@ class _Steps:
         assert task.config.train_tol is not None
         self.config = task.config
         self._tol = task.config.train_tol
-        self._function = task.function
+        self._function = task.layout.on_rows(task.problem.compiled or task.problem.map, task.problem.args)
         self._layout = task.layout
         eps = max(task.layout.eps, torch.finfo(task.autocast).eps if task.autocast else 0)
         self.noise = max(1e-3, 2 * eps)

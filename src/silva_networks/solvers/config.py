@@ -56,6 +56,7 @@ class SolverConfig:
             last is the solution, and the others are kept.
         train_tol: Set by `for_training`: the relative error that is good enough in training.
         penalty: With `train_tol`, a factor on the penalty that keeps the map convergent.
+        compile: Takes the steps, forward and adjoint, through `torch.compile`. It needs a C++ compiler.
 
     Raises:
         ValueError: A value is out of range, or two options contradict each other.
@@ -92,6 +93,7 @@ class SolverConfig:
     n_states: int | None = None
     train_tol: float | None = None
     penalty: float = 1.0
+    compile: bool = False
 
     @classmethod
     def for_training(cls, **overrides: Any) -> SolverConfig:
@@ -169,6 +171,8 @@ class SolverConfig:
             check_number(name, given[name], closed="low")
         for name in ("alpha", "beta", "phantom_tau"):
             check_number(name, getattr(self, name), 0, 2)
+        if not isinstance(self.compile, bool):
+            raise TypeError(f"compile must be True or False; got {self.compile!r}.")
         check_number("reversible_beta", self.reversible_beta, 0, 1, closed="neither")
 
     def _check_kept_states(self) -> None:

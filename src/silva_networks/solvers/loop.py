@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -29,8 +31,8 @@ from .result import (
 from .rounding import Steps, floor_of, is_undetermined, largest_noise, may_be_undetermined, usual_noise
 from .samples import samples_of
 from .state import Floats, Indices, Layout, Mask
-from .stopping import Monitor, StoppingCriteria
-from .strategy import Attempt, attempts, cautious_attempt, head_start, steps_to_check
+from .stopping import Check, Monitor, StoppingCriteria
+from .strategy import Attempt, attempts, cautious_attempt, glance_at, head_start, steps_to_check
 from .system import System
 
 _STRICT_ATTEMPTS = 3  # Where so many methods could not remove a residual's last bits, they are rounding.
@@ -66,7 +68,7 @@ def iterate(
     solve.run_first(next(plan))
     if system.problem.halt:  # No fixed point is claimed, so there is none to search for or to confirm.
         return solve.outcome()
-    if not first_attempt_only:
+    if not first_attempt_only and (solve.codes.any() or solve.jumped.any()):
         solve.run_rest(plan, config)
     solve.settle_statuses(solver)
     if solve.holds_for_the_whole_batch():
@@ -235,7 +237,7 @@ class _Run:
     """One attempt on the rows `rows` of a solve, from their iterate `x`."""
 
     best: Tensor
-    progress: Progress
+    first: Check
 
     def __init__(self, solve: _Solve, attempt: Attempt, x: Tensor, rows: Indices) -> None:
         self.solve = solve
@@ -248,6 +250,11 @@ class _Run:
         self.monitor = Monitor(self.system, solve.criteria, solve.amplification[rows])
         solve.attempts += 1
         self.monitor.seeks_last_bits = solve.attempts <= _STRICT_ATTEMPTS
+
+    @cached_property
+    def progress(self) -> Progress:
+        """Most solves end before they need it."""
+        return Progress(self.system, self.monitor, self.first, self.attempt.patience, self.attempt.persistent)
 
     def finish(self) -> None:
         solve = self.solve
@@ -273,6 +280,8 @@ class _Run:
     def _begin(self) -> None:
         solve = self.solve
         system = self.system
+        if solve.attempts == 1 and self._glance():
+            return
         steps = self._until_stop(head_start(system, self.method, solve.criteria))
         if steps and system.iteration is not None and system.iteration.rate:
             self.monitor.amplification[:] = 1 / (1 - min(system.iteration.rate, 0.99))
@@ -283,15 +292,44 @@ class _Run:
             self.best = solve.z[torch.as_tensor(self.rows, device=self.x.device)]
         self._check(expect_last=steps > 3 or system.problem.start_is_solution or solve.criteria.budget == 0)
         if self.monitor.open.any():
-            if solve.largest_noise is None:
-                solve.largest_noise = np.nan_to_num(largest_noise(self.monitor.now, system), nan=np.inf)
-            self.monitor.largest_noise = solve.largest_noise[self.rows]
-            self.progress = Progress(system, self.monitor, self.attempt.patience, self.attempt.persistent)
-            self.progress.blown = self.monitor.open & ~np.isfinite(self.monitor.now.total)
-            if self.progress.blown.any():
-                self._give_up(self.progress.blown)
+            self._note_first(self.monitor.now)
+            if (blown := self.monitor.open & ~np.isfinite(self.first.total)).any():
+                self.progress.blown = blown
+                self._give_up(blown)
                 # No method can leave a start at which the map itself is not finite.
-                solve.is_final[self.rows[self.progress.blown]] = system.iteration is None
+                solve.is_final[self.rows[blown]] = system.iteration is None
+
+    def _glance(self) -> bool:
+        """Begins a small solve from afar without its first two checks, unless those steps look unusual."""
+        solve = self.solve
+        system = self.system
+        monitor = self.monitor
+        steps = glance_at(system, self.method)
+        if not steps or steps >= solve.stops[0]:
+            return False
+        start = (self.x, system.step(self.x))
+        method = copy.copy(self.method)
+        x = method.advance(system, monitor, self.x, steps)[0]
+        if not monitor.glance(start, x, system.step(x), steps):
+            system.recent.append(start)
+            return False
+        assert monitor.before is not None
+        self._note_first(monitor.before)
+        self.method = method
+        self.x = self.best = x
+        solve.step = steps
+        solve.lowest[:] = monitor.now.total
+        solve.residuals = monitor.report(monitor.now).copy()
+        solve.history += [float(monitor.report(self.first).max()), float(solve.residuals.max())]
+        solve.checked_at += [0, steps]
+        return True
+
+    def _note_first(self, check: Check) -> None:
+        solve = self.solve
+        self.first = check
+        if solve.largest_noise is None:
+            solve.largest_noise = np.fmin(largest_noise(check, self.system), np.inf)  # NaN sets no limit.
+        self.monitor.largest_noise = solve.largest_noise[self.rows]
 
     def _until_stop(self, steps: int) -> int:
         step = self.solve.step
@@ -342,12 +380,12 @@ class _Run:
     def _drop_finished_rows(self) -> None:
         """Cutting the batch copies it, so wait until that saves a good deal of work."""
         system = self.system
-        staying = np.flatnonzero(self.monitor.open)
-        leaving = len(self.rows) - len(staying)
+        leaving = len(self.rows) - np.count_nonzero(self.monitor.open)
         steps = self.monitor.remaining
         is_worthwhile = steps >= 16 or (steps >= 3 and steps * leaving * self.x.shape[1] >= 1e5)
         if 4 * leaving < len(self.rows) or not is_worthwhile or not system.can_shrink:
             return
+        staying = np.flatnonzero(self.monitor.open)
         x = system.cut(staying, self.x) if system.can_cut else None
         # Where the map needs the whole batch, a long solve still spares the method's work on the rest.
         if x is None and steps > 100 and leaving > 7 * len(staying) and system.iteration is None:
@@ -358,7 +396,7 @@ class _Run:
         self.x = x
         self.best = self.best[torch.as_tensor(staying, device=x.device)]
         self.rows = self.rows[staying]
-        for part in (self.method, self.monitor, self.progress):
+        for part in (self.method, self.progress, self.monitor):
             part.keep(staying)
 
     def _hand_in(self) -> None:

@@ -28,6 +28,7 @@ class Iteration:
         to_state: `to_state(u, *args)` is the state that `u` stands for. By default it is `u` itself.
         rate: The factor by which a step is expected to cut the error. It saves the first checks.
         approximate: The iteration rests only near the solution, so it is judged on its own residual.
+        compiled: The engine's stand-in for `step`, under `SolverConfig(compile=True)`.
     """
 
     step: Map
@@ -36,6 +37,7 @@ class Iteration:
     to_state: Map | None = None
     rate: float | None = None
     approximate: bool = False
+    compiled: Map | None = None
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,11 @@ class Problem:
         cost: Of one step: `cheap` is a few passes over the state, and `expensive` is far more than a
             convergence check. By default it is guessed from the state's size.
         start_is_solution: `start` comes from a closed form, so one evaluation should confirm it.
+        starts_cold: `start` is no guess at the solution, though it is not zero.
         warm_start: Has the solutions of earlier problems like this one.
         amplification: Says that `start` is near the solution, and gives the ratio of error to residual
             that was measured nearby, since a short solve cannot measure it well.
+        compiled: The engine's stand-in for `map`, under `SolverConfig(compile=True)`.
     """
 
     map: Map
@@ -80,8 +84,10 @@ class Problem:
     trusted: bool = False
     cost: Cost | None = None
     start_is_solution: bool = False
+    starts_cold: bool = False
     sample_index: Tensor | None = None
     aux: Callable[..., Any] | None = None
+    compiled: Map | None = None
     halt: Callable[[Any], Tensor | bool] | None = None
     warm_start: WarmStart | None = None
     amplification: float | None = None

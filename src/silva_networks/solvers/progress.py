@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .state import Indices, Mask, to_host
-from .stopping import Monitor
+from .stopping import Check, Monitor
 from .system import System
 
 _BLOW_UP = 1e12
@@ -35,19 +35,20 @@ class Progress:
 
     blown: Mask
 
-    def __init__(self, system: System, monitor: Monitor, patience: float, persistent: bool) -> None:
+    def __init__(
+        self, system: System, monitor: Monitor, first: Check, patience: float, persistent: bool
+    ) -> None:
         self._system = system
         self._monitor = monitor
         self._patience = patience
         self._persistent = persistent
-        self._first_step = monitor.now.step
-        self._start = monitor.now.z
-        first = monitor.now.total
-        self._limit = _BLOW_UP * np.maximum(first, 1)
-        self._lows = np.stack((first, first))
-        self._high = first
-        self._progress_at = np.full(len(first), self._first_step)
-        self._settled = np.zeros(len(first))
+        self._first_step = first.step
+        self._start = first.z
+        self._limit = _BLOW_UP * np.maximum(first.total, 1)
+        self._lows = np.array((first.total, first.total))
+        self._high = first.total
+        self._progress_at = np.full(len(first.total), first.step)
+        self._settled = np.zeros(len(first.total))
 
     def stuck(self, damping: float | None) -> Mask:
         """The open rows to give up on after the latest check."""

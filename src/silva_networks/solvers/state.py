@@ -21,6 +21,7 @@ Mask = NDArray[np.bool_]
 Indices = NDArray[np.int64]
 
 _FEW_VARIABLES = 8  # A sample this small is usually a list of quantities, each in its own unit.
+_FEW_ENTRIES = 1 << 13  # Copying so few costs less than a call.
 _SAFE_NORMS = (1e-12, 1e18)  # Outside this range, the squares in a float32 norm lose digits or overflow.
 
 
@@ -167,12 +168,12 @@ class Layout:
 
     def block_norms(self, *matrices: Tensor) -> Floats:
         """The norm of each block of each matrix, on the host, shaped (matrices, rows, blocks)."""
-        if self._blocks == [1]:
-            norms = to_host(torch.stack([torch.linalg.vector_norm(matrix, dim=1) for matrix in matrices]))[
-                ..., None
-            ]
-        else:
+        if self._blocks != [1]:
             norms = to_host(torch.stack([self._reduce_blocks(matrix, _norm) for matrix in matrices]))
+        elif matrices[0].numel() < _FEW_ENTRIES:
+            norms = to_host(torch.linalg.vector_norm(torch.stack(matrices), dim=2, keepdim=True))
+        else:
+            norms = to_host(torch.stack([torch.linalg.vector_norm(m, dim=1, keepdim=True) for m in matrices]))
         if _SAFE_NORMS[0] < norms[0].min() and norms.max() < _SAFE_NORMS[1]:
             return norms
         return to_host(torch.stack([self._reduce_blocks(matrix, _scaled_norm) for matrix in matrices]))
@@ -212,7 +213,7 @@ class Layout:
 
 
 def to_host(values: Tensor) -> Floats:
-    return values.detach().cpu().numpy().astype(np.float64)
+    return values.numpy(force=True).astype(np.float64)
 
 
 def _norm(blocks: Tensor) -> Tensor:

@@ -131,13 +131,41 @@ class Monitor:
         self.rounding.is_suspected = False
         if fall is not None and (rest := self.open & ~met).any():
             met |= self.rounding.explains(self, rest, fall, steps)
-        if self._criteria.relative:
-            self.reported = now.total / (samples.norm(now.size) + _TINY)
-        else:
-            self.reported = now.total
+        self.reported = self.report(now)
+        if not self._criteria.relative:
             met &= now.total <= self._criteria.tolerance
         self.converged = met
         self._predict(excess, fall)
+
+    def glance(self, start: tuple[Tensor, Tensor], z: Tensor, fz: Tensor, step: int) -> bool:
+        """Takes in the first step and a later one, at a third of the cost of two checks. It only plans the
+        next check. Returns False, with nothing changed, unless every residual has fallen."""
+        samples = self._system.samples
+        z0, fz0, z, fz = (value.detach() if value.requires_grad else value for value in (*start, z, fz))
+        first_vector = fz0 - z0
+        vector = fz - z
+        first_size, first, size, residual = self._system.layout.block_norms(fz0, first_vector, fz, vector)
+        before = Check(0, z0, first_vector, first, first_size, samples.norm(first))
+        now = Check(step, z, vector, residual, size, samples.norm(residual))
+        rate = (now.total / (before.total + _TINY)) ** (1 / step)
+        if not 0 < rate.max() < 1:
+            return False
+        self.before = before
+        self.now = now
+        self._least_scale = self._least_scale_of(before)
+        # The margin is usually the stricter demand, and the next check measures the amplification anyway.
+        shares = np.minimum(1 - rate, 1 / self._criteria.margin if self._is_opaque else 1)[:, None]
+        target = self._target(np.maximum(size, self._least_scale))
+        self.allowed = np.maximum(target * shares, self._floor * size)
+        excess = samples.max(residual / self.allowed)
+        self.remaining = float((np.log(np.maximum(excess, 2)) / -np.log(rate)).max())
+        return True
+
+    def report(self, check: Check) -> Floats:
+        """Each row's residual at `check`, in the criteria's terms."""
+        if not self._criteria.relative:
+            return check.total
+        return check.total / (self._system.samples.norm(check.size) + _TINY)
 
     def change(self) -> Floats:
         """How much each block's residual has changed since the previous check."""
@@ -180,16 +208,23 @@ class Monitor:
             fz = fz.detach()
         samples = self._system.samples
         vector = fz - z
-        move = None
         if self._least_scale is None:
             size, residual = self._system.layout.block_norms(fz, vector)
-            reach = min(self._system.layout.eps, 1.2e-7) ** _REACH * samples.max(size)[:, None]
-            first_size = np.where((size > 0) & (step == 0), _VANISHED * size, reach)
-            self._least_scale = np.maximum(np.maximum(first_size, _VANISHED * residual), _TINY**0.5)
+            self.now = Check(step, z, vector, residual, size, samples.norm(residual))
+            self._least_scale = self._least_scale_of(self.now)
         else:
             self.before = self.now
             size, residual, move = self._system.layout.block_norms(fz, vector, z - self.now.z)
-        self.now = Check(step, z, vector, residual, size, samples.norm(residual), move)
+            self.now = Check(step, z, vector, residual, size, samples.norm(residual), move)
+
+    def _least_scale_of(self, first: Check) -> Floats:
+        share = min(self._system.layout.eps, 1.2e-7) ** _REACH
+        if first.step == 0 and first.size.all():
+            least = _VANISHED * first.size
+        else:
+            reach = share * self._system.samples.max(first.size)[:, None]
+            least = np.where((first.size > 0) & (first.step == 0), _VANISHED * first.size, reach)
+        return np.maximum(np.maximum(least, _VANISHED * first.residual), _TINY**0.5)
 
     def _lowered(self, floor: Floats) -> Floats:
         return floor * np.where(self.amplification > ILL_CONDITIONED, 0.25, 1)[:, None]
@@ -214,9 +249,7 @@ class Monitor:
             change = norm(self.change() / scale)
         secant = moved / (change + self._system.layout.eps)
         # While the residual rises, the map is not yet the one that holds near the solution.
-        self.amplification = np.where(
-            level <= 1.01 * previous, np.fmax(self.amplification, secant), self.amplification
-        )
+        self.amplification = np.fmax(self.amplification, secant * (level <= 1.01 * previous))
         self.longest_move = np.fmax(self.longest_move, self.open * norm(self.now.move) / self.before.total)
         return np.log(previous / level)
 

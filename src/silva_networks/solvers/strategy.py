@@ -134,6 +134,16 @@ def head_start(system: System, method: Method, criteria: StoppingCriteria) -> in
     return min(math.ceil(steps), _LONGEST_HEAD_START)
 
 
+def glance_at(system: System, method: Method) -> int:
+    """The step at which a solve may only glance at its progress, or 0. That is for plain steps that cost less
+    than a check, from a start that is far off: zeros, or the first term of a linear problem's series."""
+    problem = system.problem
+    if system.iteration or method.damping != 1 or problem.start_is_solution or problem.amplification:
+        return 0
+    is_worthwhile = system.is_small(system.start) and (problem.starts_cold or not system.start.any())
+    return _FIRST_CHECK * is_worthwhile
+
+
 def steps_to_check(system: System, monitor: Monitor, x: Tensor, taken: int) -> int:
     """Checks are not free, so go straight to the step at which convergence is expected. Early rates
     mislead, so the distance grows only with the steps `taken` so far."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -47,7 +48,7 @@ class System:
         self.is_linear = problem.linear is not None and iteration is None
         self.can_shrink = can_shrink
         self.can_cut = can_shrink and bool(problem.args) and _has_removable_rows(layout)
-        driver = iteration or Iteration(problem.map, problem.start, problem.args)
+        driver = iteration or Iteration(problem.map, problem.start, problem.args, compiled=problem.compiled)
         self.start = layout.pack(driver.start)
         self.evaluations = 0
         self.recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=2)
@@ -56,6 +57,7 @@ class System:
         self.last_point: Tensor | None = None
         self._checks_cuts = not problem.trusted and problem.halt is None
         self._step = driver.step
+        self._compiled = driver.compiled
         self._step_args = driver.args
         self._map_args = problem.args
         self._present: Tensor | None = None  # The rows that are left, once the batch has been cut.
@@ -65,11 +67,15 @@ class System:
         """Whether a step costs less than a convergence check."""
         return x.numel() < _SMALL_STATE and self.problem.cost in (None, "cheap")
 
-    def step(self, x: Tensor) -> Tensor:
+    def step(self, x: Tensor, as_written: bool = False) -> Tensor:
+        """One step from `x`. It is the compiled one, if there is one, unless it is wanted `as_written`."""
         for known, fx in self.recent:
             if known is x:
                 return fx
-        fx = self.evaluate(x) if self.iteration is None else self._call(self._step, x, self._step_args)
+        if self._compiled and not as_written:
+            fx = self._call(self._compiled, x, self._step_args)
+        else:
+            fx = self.evaluate(x) if self.iteration is None else self._call(self._step, x, self._step_args)
         self.recent.append((x, fx))
         return fx
 
@@ -81,10 +87,15 @@ class System:
         if times == 0:
             return x
         state = self.layout.unpack(x)
-        step = self._step
+        step = self._compiled or self._step
         args = self._step_args
-        for _ in range(times - 1):
-            state = step(state, *args)
+        state = step(state, *args)  # Whatever the step keeps for later is made outside inference mode.
+        # That mode makes each operation's call cheaper. A user's map may not expect it.
+        with (
+            torch.inference_mode() if self.problem.trusted and not torch.is_grad_enabled() else nullcontext()
+        ):
+            for _ in range(times - 2):
+                state = step(state, *args)
         self.evaluations += times - 1
         return self.step(self.layout.pack(state))
 
@@ -95,6 +106,10 @@ class System:
         fz = self._call(self.problem.map, z, self._map_args)
         self.last_point = z if len(z) == self.layout.rows else None
         return fz
+
+    def evaluate_quickly(self, z: Tensor) -> Tensor:
+        """The map, compiled if it can be."""
+        return self._call(self.problem.compiled or self.problem.map, z, self._map_args)
 
     def try_step(self, x: Tensor) -> Tensor:
         """`step`, at a point that plain iteration would not visit. The map may refuse it, which gives NaN."""
@@ -118,7 +133,9 @@ class System:
         is_known = any(known is x for known, _ in self.recent)
         if expect_last and self.iteration is None and not is_known and self._can_record(x):
             self.recent.append((x, self._record(x)))
-        return z, self.step(x)
+        # The map as it is written must confirm a user's solution, and this check is likely to do for that.
+        confirms = expect_last and not self.problem.trusted and len(x) == self.layout.rows
+        return z, self.step(x, as_written=confirms)
 
     def evaluate_whole(self, z: Tensor) -> Tensor:
         """The map on the whole batch, once the solve is over."""
@@ -136,8 +153,8 @@ class System:
         return self.recorded if self.recorded and self.recorded.point.is_set_to(z) else None
 
     def restarted(self, layout: Layout | None = None, **changes: Any) -> System:
-        """The whole batch again, on the map's own steps."""
-        problem = replace(self.problem, iteration=None, **changes)
+        """The whole batch again, on the steps of the map as it is written."""
+        problem = replace(self.problem, iteration=None, compiled=None, **changes)
         system = System(problem, layout or self.layout, None, self.can_shrink)
         system.evaluations = self.evaluations
         system.records = self.records
@@ -147,7 +164,7 @@ class System:
         """Keeps only `rows` of the batch, and returns those of the iterate `x`. If the map turns out to
         need the other rows, nothing changes and the result is None."""
         index = torch.as_tensor(rows, device=x.device)
-        # Rows are picked from the whole batch's arguments, since a shared tensor may be as long as a cut batch.
+        # Rows come from the whole batch's arguments, since a shared tensor may be as long as a cut batch.
         present = index if self._present is None else self._present[index]
         step_args = _select((self.iteration or self.problem).args, present, self.layout.rows)
         kept = x[index]

@@ -14,6 +14,7 @@ from .._torch.modes import autocast_dtype, is_in_backward, is_transformed, unwra
 from .._torch.saving import unhooked
 from .._torch.side_effects import Freezer
 from .._torch.transforms import Transforms
+from .compiling import CompiledMap, with_compiled_iteration
 from .config import SolverConfig
 from .halting import HALTING_REMEDIES
 from .loop import Outcome, iterate
@@ -33,6 +34,7 @@ class Task:
     Attributes:
         problem: After `inspect`, its map is the same function at every call.
         autocast: The dtype of the autocast under which the map runs, if any.
+        compiled: Under `compile=True`, what `problem.compiled` wraps.
         freezer: Holds a user's map still. A trusted map has none.
         transforms: The `torch.func` transforms around the solve, if any.
         uses_autograd: Whether the map's first value had a gradient.
@@ -49,6 +51,11 @@ class Task:
             problem = replace(problem, sample_index=None)
         if limit is not None and limit < problem.batch_dims:
             problem = replace(problem, batch_dims=limit)
+        self.compiled: CompiledMap | None = None
+        if config.compile and not is_transformed():
+            self.compiled = CompiledMap(problem.map, warns=not problem.trusted)
+            problem = replace(with_compiled_iteration(problem), compiled=self.compiled)
+        self._linearize: Map | None = self.compiled.linearize if self.compiled else None
         self.problem = problem
         self.config = config
         if problem.halt:
@@ -114,12 +121,27 @@ class Task:
         elif self.problem.halt:  # Copying each output costs less than the calls that would show a need to.
             freezer.reuses_output = True
             self._first_steps = [(start, self._first_steps[0][1].clone())]
-        elif verifies:
+        elif verifies and not self._compiler_vouches(freezer):
             with unhooked():
                 self._verify(freezer, output, tracks_steps)
         self._wrap(freezer.wrap)
         if freezer.is_heavy and self.problem.cost != "expensive":
             self.problem = replace(self.problem, cost="moderate")
+
+    def compiled_pullback(self, z: Tensor) -> Product | None:
+        """v ↦ Jᵀv at the packed state `z`, under `compile=True`."""
+        layout = self.layout
+        if (
+            not (self._linearize and self.compiled and self.compiled.has_adjoint)
+            or layout.infinite is not None
+        ):
+            return None
+        found: list[Any] = []
+        with torch.no_grad(), self.freezer.preserving() if self.freezer else nullcontext():
+            self._linearize(layout.unpack(z), found.append, *self.problem.args)
+        if not found:
+            return None
+        return lambda v: layout.pack(layout.join(found[0](layout.parts(layout.unpack(v)))))
 
     def first_step(self) -> Tensor | None:
         """The map's packed value at the start, if `inspect` computed it."""
@@ -199,12 +221,19 @@ class Task:
         def iteration() -> Iteration:
             assert problem.iteration is not None
             given = problem.iteration()
-            return replace(given, step=wrap(given.step), to_state=given.to_state and wrap(given.to_state))
+            return replace(
+                given,
+                step=wrap(given.step),
+                to_state=given.to_state and wrap(given.to_state),
+                compiled=given.compiled and wrap(given.compiled),
+            )
 
+        self._linearize = self._linearize and wrap(self._linearize)
         self.problem = replace(
             problem,
             map=wrap(problem.map),
             aux=problem.aux and wrap(problem.aux),
+            compiled=problem.compiled and wrap(problem.compiled),
             iteration=problem.iteration and iteration,
         )
 
@@ -212,13 +241,13 @@ class Task:
         device = self.layout.device.type
         dtype = self.autocast
 
-        def cast(state: State, *args: Any) -> State:
+        def in_autocast(state: State, *args: Any) -> State:
             # A cached cast made without autograd would cut the weights off from their gradients.
             with torch.autocast(device, dtype, cache_enabled=False):
                 return function(state, *args)
 
-        vars(cast)["target"] = getattr(function, "target", function)
-        return cast
+        vars(in_autocast)["target"] = getattr(function, "target", function)
+        return in_autocast
 
     def _adopt_precision(self, output: State) -> None:
         """The state takes on the map's dtype where that is the wider one."""
@@ -234,6 +263,33 @@ class Task:
         if all(dtype.is_floating_point or dtype.is_complex for dtype in dtypes):
             self.layout.set_precision(dtypes)
 
+    @property
+    def _steps_plainly(self) -> bool:
+        """Whether the solver's first step is to the map's value."""
+        config = self.config
+        return config.solver in ("auto", "picard") and config.alpha == 1 and config.max_iter != 0
+
+    def _compiler_vouches(self, freezer: Freezer) -> bool:
+        """A map that compiles, with autograd as the caller has it, and writes to nothing, repeats itself."""
+        if (
+            not self.compiled
+            or self.compiled.has_adjoint != torch.is_grad_enabled()
+            or not self._steps_plainly
+        ):
+            return False
+        assert self.problem.compiled is not None
+        start, first = self._first_steps[0]
+        first = first.clone()  # The next call may overwrite it.
+        self._first_steps = [(start, first)]
+        with torch.no_grad():
+            output = freezer.wrap(self.problem.compiled)(
+                self.layout.unpack(first.clone()), *self.problem.args
+            )
+        self._calls += 1
+        if self.compiled.is_pure:
+            self._first_steps.append((first, self.layout.pack(output)))
+        return self.compiled.is_pure
+
     def _verify(self, freezer: Freezer, first_output: State, tracks_steps: bool) -> None:
         """Calls the map twice at one state: without autograd, as the steps do, and as the caller has it.
 
@@ -242,10 +298,8 @@ class Task:
         """
         layout = self.layout
         start, first = self._first_steps[0]
-        config = self.config
-        is_on_the_way = config.solver in ("auto", "picard") and config.alpha == 1 and config.max_iter != 0
         first = first.clone()  # The next call may overwrite it.
-        point = first if is_on_the_way else start
+        point = first if self._steps_plainly else start
         state = layout.unpack(point.detach())
         with torch.no_grad():
             output = freezer.observe(state)
@@ -267,7 +321,7 @@ class Task:
             self._calls += 1
             freezer.needs_autograd = self._repeats and torch.is_grad_enabled()
         self._first_steps = [(start, first)]
-        if is_on_the_way and not tracks_steps:
+        if self._steps_plainly and not tracks_steps:
             self._first_steps.append((first, value))
 
     def _differ(self, left: Tensor, right: Tensor) -> bool:

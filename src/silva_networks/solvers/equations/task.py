@@ -154,7 +154,7 @@ class EquationTask(Task):
 
         def counted(z: Tensor) -> Tensor:
             self.evaluations += 1
-            return system.evaluate(z)
+            return system.evaluate_quickly(z)
 
         return counted
 
