@@ -21,6 +21,7 @@ class Progress:
         errors: Each iterate's estimated relative error.
         codes: Each sample's status. It is MAX_ITER for as long as a method works on the sample.
         evaluations: Calls of the user's function.
+        budget: The most steps, if they are limited.
     """
 
     def __init__(self, start: Tensor, budget: int | None) -> None:
@@ -29,12 +30,12 @@ class Progress:
         self.codes = torch.full_like(self.errors, MAX_ITER if start.numel() else CONVERGED, dtype=torch.long)
         self.evaluations = 0
         self._finished_at = torch.zeros_like(self.codes)
-        self._budget = budget
+        self.budget = budget
         self._step = 0
 
     @property
     def is_last_step(self) -> bool:
-        return self._step == self._budget
+        return self._step == self.budget
 
     @property
     def has_moved(self) -> bool:

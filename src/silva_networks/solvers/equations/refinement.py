@@ -79,8 +79,13 @@ def _refine(
     for _ in range(_MOST_ROUNDS):
         progress.evaluations += 1
         left = rhs - product(x)
-        terms = jacobian.terms(x.abs()) + rhs.abs()
         move = jacobian.solve(left, 0.03)
+        if jacobian.is_direct and not accelerates and float((errors := ratio(move, x.abs())).max()) <= tol:
+            progress.z = x + move  # The usual end, which needs none of the finer tests.
+            progress.errors = errors
+            progress.finish(slice(None))
+            return
+        terms = jacobian.terms(x.abs()) + rhs.abs()
         scale = jacobian.scale(x.abs() + move.abs())
         errors = ratio(move, scale)
         is_explained = ratio(left, terms) <= 4 * eps

@@ -16,6 +16,7 @@ from .jacobians import DenseJacobian, Jacobian, Linearization, PiecewiseJacobian
 from .newton import Newton, Options
 from .progress import Progress, Steps
 from .refinement import Refinement
+from .scalar import simple_roots
 
 _SHARED_SIZE = 16  # Below this many unknowns, or samples, each sample's own Jacobian is quicker.
 _SHARED_SAMPLES = 3
@@ -55,7 +56,12 @@ class Search:
         options = self._options
         start = self._start
         samples, size = start.shape
-        if samples >= _SHARED_SAMPLES and size >= _SHARED_SIZE and options.is_dense(start[:1]):
+        if size == 1 and progress.budget is None and options.is_relative and options.damping == 1:
+            slopes = yield from simple_roots(self._equations(self._all), progress, options)
+            self._jacobians.append((self._all, DenseJacobian(slopes[:, None])))
+            if not progress.codes.count_nonzero():
+                return
+        elif samples >= _SHARED_SAMPLES and size >= _SHARED_SIZE and options.is_dense(start[:1]):
             yield from self._newton(self._all, _RETRY_STEPS, shares=True)
         yield from self._newton(progress.rows_with(MAX_ITER), _MOST_STEPS)
         if len(rows := progress.rows_with(STALLED)):

@@ -1,0 +1,69 @@
+"""Newton's method for one unknown a sample, in a quarter of the operations that `newton.py` takes.
+
+It finishes only the samples whose root it proves to be simple, and leaves the others untouched.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..products import Product
+from ..system import nan_if_refused
+from .jacobians import Linearization
+from .newton import Options
+from .progress import Progress
+
+_MOST_STEPS = 14
+
+
+def simple_roots(function: Product, progress: Progress, options: Options) -> Generator[None, None, Tensor]:
+    """Takes steps on the whole batch, and returns the slopes at their end, (samples, 1)."""
+    tol = options.tol + 2 * options.eps
+    ones = torch.ones_like(progress.z)
+    here = Linearization(function, progress.z)
+    slope = here.vjp(ones)
+    z = here.z
+    size = here.value.abs()
+    step = _newton_step(here, slope)
+    for _ in range(_MOST_STEPS):
+        trial = z + step
+        progress.errors = (step / trial).abs_().nan_to_num_(0.0).clamp_max_(1)[:, 0]
+        if float(progress.errors.max()) <= tol:
+            break
+        yield
+        here = Linearization.at_trial(function, trial)
+        slope = here.vjp(ones)
+        moved = (trial, here.value.abs(), _newton_step(here, slope))
+        # A step must cut the value by a tenth, unless that is within the tolerance.
+        excess = moved[1].sub(size, alpha=0.9).sub_((slope * trial).abs_(), alpha=tol)
+        if float(excess.max()) <= 0:
+            z, size, step = moved
+        else:
+            is_accepted = excess <= 0
+            z, size, step = map(partial(torch.where, is_accepted), moved, (z, size, step / 2))
+    _finish_simple(function, here, slope, progress, tol, max(16 * tol, options.eps**0.5))
+    return slope
+
+
+def _newton_step(here: Linearization, slope: Tensor) -> Tensor:
+    return (here.value / slope).neg_().nan_to_num_(0.0, 0.0, 0.0)
+
+
+def _finish_simple(
+    function: Product, here: Linearization, slope: Tensor, progress: Progress, tol: float, reach: float
+) -> None:
+    """A root is simple, and is there, if the function is linear from `here` to well beyond it."""
+    step = (here.value / slope).neg_()
+    magnitudes = here.z.abs()
+    move = (reach * magnitudes).copysign_(step)
+    surprise = ((nan_if_refused(function, here.z + move) - here.value) / (slope * move)).sub_(1).abs_()
+    errors = step.abs().div_(magnitudes)
+    is_root = (errors <= tol) & (surprise < 0.1)
+    if progress.has_moved:  # The last correction is free, but a start that is a solution comes back as it is.
+        progress.z = torch.where(is_root, here.z + step, progress.z)
+    progress.errors = errors[:, 0].nan_to_num(1.0)
+    progress.finish(is_root[:, 0])
