@@ -22,16 +22,17 @@ Solve = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 def take(parts: Iterable[Tensor], rows: Tensor, samples: int) -> list[Tensor]:
     """Some rows of each part, but all of one that the batch shares."""
-    return [part.index_select(0, rows) if len(part) == samples else part for part in parts]
+    return [part.index_select(0, rows) if part.shape[0] == samples else part for part in parts]
 
 
 def times(matrix: Tensor, vector: Tensor) -> Tensor:
     """Each sample's matrix times its vector. As rows, vectors take a kernel that is four times quicker."""
-    if matrix.shape[-2:] == (1, 1):
+    count, rows, columns = matrix.shape
+    if rows == columns == 1:
         return matrix[:, 0] * vector
-    if len(matrix) == 1:
+    if count == 1:
         return vector @ matrix[0].T
-    return torch.bmm(vector[:, None], matrix.mT)[:, 0]
+    return torch.bmm(vector.unsqueeze(1), matrix.mT).squeeze(1)
 
 
 def largest(*vectors: Tensor) -> Tensor:

@@ -1,10 +1,14 @@
 """Strictly convex programs by a primal-dual active-set method, which takes a few cheap steps or fails.
 
 With P = LLᵀ and x = Lᵀz, a program is the projection of a point on the polyhedron lower ≤ Bx ≤ upper.
-Each step projects on the guessed constraints alone, and guesses again.
+Each step projects on the guessed constraints alone, and guesses again. Where many constraints compete, steps of
+Douglas-Rachford splitting (ADMM) make the first guess.
 """
 
 from __future__ import annotations
+
+from collections.abc import Generator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +16,12 @@ from torch import Tensor
 from .kkt import Program, take, times
 from .progress import Progress, Steps
 
-_MOST_STEPS = 16
+# For each round: the splitting steps that make its first guess, the most guesses, and whether each changes
+# only one constraint.
+_ROUNDS = ((0, 10, False), (40, 1, False), (30, 24, True))
+_CROWDED = 0.6  # Violated constraints for each variable, beyond which an unaided guess seldom settles.
+_PENALTY = 8.0
+_RELAXATION = 1.8
 _RIDGE = 1e-13  # For constraints that repeat each other.
 _WORTH_CUTTING = 1 << 15  # Elements of B below which finished samples may as well stay in the batch.
 
@@ -31,46 +40,24 @@ class Projection:
     def steps(self, progress: Progress, sides: Tensor, tol: float) -> Steps:
         """Finishes the samples that it solves, and writes their active `sides`."""
         program = self._program
-        rows = torch.arange(len(program.q), device=sides.device)
-        normals = self._normals
-        lower = program.lower * self._units
-        upper = program.upper * self._units
         point = -self._whiten(program.q)
-        values = times(normals, point)
-        urgency = torch.where(lower == upper, torch.inf, 0)
+        values = times(self._normals, point)
+        bounds = (program.lower * self._units, program.upper * self._units)
+        rows = torch.arange(len(point), device=point.device)
+        urgency = torch.zeros_like(values).masked_fill_(program.lower == program.upper, torch.inf)
+        batch = _Batch(rows, self._normals, *bounds, point, values, urgency, values.clamp(*bounds))
         x = point.clone()
-        y = torch.zeros_like(lower)
-        found = (x, y, sides)
-        guess = torch.zeros_like(sides)
-        pushed = values
+        y = torch.zeros_like(values)
         face = None
-        for step in range(_MOST_STEPS + 1):
-            excess = pushed - pushed.clamp(lower, upper)
-            used = guess
-            scores = excess.abs() + urgency
-            guess = torch.where(excess < 0, -1.0, 1.0) * (scores > 0)
-            is_settled = (guess == used).all(1)
-            settled = int(is_settled.count_nonzero())
-            # Guesses that hold more constraints than there are variables seldom settle.
-            is_hopeless = step == 4 and bool((guess.count_nonzero(1) > normals.shape[2]).float().mean() > 0.5)
-            is_over = settled == len(rows) or step == _MOST_STEPS or is_hopeless or progress.is_last_step
-            if is_over or (4 * settled >= len(rows) and normals.numel() > _WORTH_CUTTING):
-                for whole, part in zip(found, (x, y, used), strict=True):
-                    whole[rows] = part.clone()
-                if is_over:
-                    break
-                staying = (~is_settled).nonzero()[:, 0]
-                parts = (rows, normals, lower, upper, point, values, urgency, scores, guess)
-                rows, normals, lower, upper, point, values, urgency, scores, guess = take(
-                    parts, staying, len(rows)
-                )
-            yield
-            face = _Face(normals, scores)
-            guess = guess * face.is_active
-            x, y = face.project(point, values - torch.where(guess < 0, lower, upper))
-            pushed = times(normals, x) + y
-        self._face = face if face and len(rows) == len(sides) else _Face(self._normals, sides.abs())
-        self._judge(progress, found[0], found[1], tol)
+        is_crowded = (values != batch.iterate).count_nonzero() > _CROWDED * point.numel()
+        for warm_up, most, is_careful in _ROUNDS[1 if is_crowded else 0 :]:
+            if progress.is_last_step or not len(batch.rows):
+                break
+            batch, pushed = batch.split(warm_up) if warm_up else (batch, values)
+            batch, face = yield from _settle(batch, pushed, most, is_careful, (x, y, sides), progress)
+        is_whole = face is not None and len(face.is_regular) == len(sides)
+        self._face = face if face and is_whole else _Face(self._normals, sides.abs())
+        self._judge(progress, x, y, tol)
 
     def _judge(self, progress: Progress, x: Tensor, y: Tensor, tol: float) -> None:
         program = self._program
@@ -103,12 +90,100 @@ def _solve_triangular(matrix: Tensor, v: Tensor, upper: bool) -> Tensor:
     return torch.linalg.solve_triangular(matrix, columns, upper=upper).mT.reshape(v.shape)
 
 
-class _Face:
-    """The constraints with a positive score, or as many of the highest as there are variables."""
+class _Batch(NamedTuple):
+    """The `rows` that are still open. Each projects `point`, at which the constraints have `values`.
 
-    def __init__(self, normals: Tensor, scores: Tensor) -> None:
+    Attributes:
+        urgency: Infinite for an equality, and otherwise zero.
+        iterate: That of the splitting method.
+    """
+
+    rows: Tensor
+    normals: Tensor
+    lower: Tensor
+    upper: Tensor
+    point: Tensor
+    values: Tensor
+    urgency: Tensor
+    iterate: Tensor
+
+    def bounds(self, sides: Tensor) -> Tensor:
+        return torch.where(sides < 0, self.lower, self.upper)
+
+    def guess(self, pushed: Tensor) -> tuple[Tensor, Tensor]:
+        """From the constraints' values plus their multipliers, how active each seems, and on which side."""
+        excess = pushed - pushed.clamp(self.lower, self.upper)
+        return excess.abs().add_(self.urgency), excess.add_(self.urgency).sign_()
+
+    def pivot(self, dual: Tensor, sides: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Lawson and Hanson's step, which cannot cycle. `dual` moves towards the face's multipliers `y`, and
+        the first to reach zero leaves. If none does, the constraint that `x` violates most enters."""
+        is_wrong = sides * y + self.urgency < 0
+        length, first = torch.where(is_wrong, dual / (dual - y), 1).min(1, True)
+        values = times(self.normals, x)
+        excess = (values - values.clamp(self.lower, self.upper)) * (sides == 0)
+        worst = excess.abs().argmax(1, True)
+        entered = sides.scatter_add(1, worst, excess.gather(1, worst).sign())
+        sides = torch.where(is_wrong.any(1, True), sides.scatter(1, first, 0), entered)
+        return dual.lerp(y, length) * sides.abs(), sides
+
+    def split(self, steps: int) -> tuple[_Batch, Tensor]:
+        """Takes splitting steps, and returns what `guess` needs. That is only a guess, so float32 will do."""
+        normals = self.normals.float()
+        gram = normals.mT @ normals
+        gram.diagonal(dim1=1, dim2=2).add_(1 / _PENALTY)
+        factor = torch.linalg.cholesky_ex(gram.mT)[0]
+        basis = torch.linalg.solve_triangular(factor, normals.mT, upper=False).contiguous()
+        transposed = basis.mT.contiguous()
+        pull = _solve_triangular(factor, self.point.float() / _PENALTY, upper=False)
+        lower, upper, pull, iterate = (
+            part.float().reshape(len(basis), -1, part.shape[1])
+            for part in (self.lower, self.upper, pull, self.iterate)
+        )
+        for _ in range(steps):
+            feasible = iterate.clamp(lower, upper)
+            inner = torch.baddbmm(pull, iterate.lerp(feasible, 2), transposed)
+            iterate = iterate.add(torch.bmm(inner, basis).sub_(feasible), alpha=_RELAXATION)
+        iterate = iterate.flatten(0, 1).double().nan_to_num_(0.0)
+        return self._replace(iterate=iterate), iterate.clamp(self.lower, self.upper).lerp_(iterate, _PENALTY)
+
+
+def _settle(
+    batch: _Batch, pushed: Tensor, most: int, is_careful: bool, found: tuple[Tensor, ...], progress: Progress
+) -> Generator[None, None, tuple[_Batch, _Face]]:
+    """Guesses until a guess repeats itself, and writes the point, the multipliers and the sides into `found`.
+    Returns the rows that are still open, and the last face."""
+    scores, guess = batch.guess(pushed)
+    dual = pushed - pushed.clamp(batch.lower, batch.upper)
+    for left in reversed(range(most)):
+        yield
+        face = _Face(batch.normals, scores, spare=is_careful)
+        used = guess * face.is_active
+        x, y = face.project(batch.point, batch.values - batch.bounds(used))
+        if is_careful:
+            dual, guess = batch.pivot(dual * face.is_active, used, x, y)
+            scores = guess.abs()
+        else:
+            scores, guess = batch.guess(times(batch.normals, x) + y)
+        staying = (guess != used).any(1).nonzero()[:, 0]
+        is_over = not (left and staying.numel()) or progress.is_last_step
+        if is_over or (batch.normals.numel() > _WORTH_CUTTING and 4 * len(staying) <= 3 * len(x)):
+            for whole, part in zip(found, (x, y, used), strict=True):
+                whole.index_copy_(0, batch.rows, part)
+            *parts, scores, guess, dual = take((*batch, scores, guess, dual), staying, len(x))
+            batch = _Batch(*parts)
+        if is_over:
+            break
+    return batch, face
+
+
+class _Face:
+    """The constraints with a positive score, or as many of the highest as there are variables, or with
+    `spare` one more."""
+
+    def __init__(self, normals: Tensor, scores: Tensor, spare: bool = False) -> None:
         shared, constraints, variables = normals.shape
-        count = min(variables, max(1, int(scores.count_nonzero(1).max())))
+        count = min(variables + spare, max(1, int(scores.count_nonzero(1).max())))
         scores, self._index = scores.topk(count, sorted=False)
         self._is_used = scores > 0
         offsets = torch.arange(shared, device=scores.device)[:, None] * constraints
