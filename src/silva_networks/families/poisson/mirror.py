@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch.modes import is_exporting, largest, outside_inference
+from ..._torch.modes import is_exporting, is_transformed, largest, outside_inference
 from ..._torch.random_state import RandomState
 from ...solvers.checks import check_shape
 from ...solvers.products import with_pullback
@@ -20,16 +20,22 @@ _SUFFICIENT = 0.1  # The share of the first-order decrease that a step must achi
 _SHORT_STEP = 0.03  # As a share of each pixel's shifted intensity.
 _HALVINGS = 40
 _SHIFT = 0.02  # Of the mean intensity.
-_LONGEST = 1e4  # Of the spectral steps' lengths.
+_LONGEST = 1e4  # Of the conjugate steps' lengths.
+_FARTHEST = 1.8  # Of a step, to which the gradient is extrapolated. From 2 on, its errors would grow.
 
 
 def _total(values: Tensor) -> Tensor:
-    return values.flatten(1).sum(1)
+    return values.sum(tuple(range(1, values.ndim)))
 
 
 def _spread(values: Tensor, like: Tensor) -> Tensor:
     """One value for each sample, shaped to broadcast."""
-    return values.view(len(values), *[1] * (like.ndim - 1))
+    return values.view(values.shape[0], *[1] * (like.ndim - 1))
+
+
+def _surely_all(flags: Tensor) -> bool:
+    """Whether every flag is set, where that can be read without waiting for a device."""
+    return flags.is_cpu and not is_transformed() and all(flags.tolist())
 
 
 class Point(NamedTuple):
@@ -122,8 +128,8 @@ class PoissonObjective:
         change = (weight * point.gradient).clamp_min(self.minimum_denominator - 1)
         return self.project(torch.addcmul(point.x, self.shift, change, value=-1) / (1 + change))
 
-    def rejects(self, old: Point, new: Point, end_weight: float) -> Tensor:
-        """The samples for which the step from `old` to `new` is too long.
+    def judge(self, old: Point, new: Point, end_weight: float) -> tuple[Tensor, Tensor]:
+        """For which samples Ψ falls enough from `old` to `new`, and its slope at `old` along that step.
 
         Near a solution, changes in Ψ are lost in rounding, so the decrease is judged by the slopes
         at both ends, and Ψ itself is only required not to rise. Where R has no value, its change
@@ -142,11 +148,10 @@ class PoissonObjective:
         elif old.penalty_gradient is not None and new.penalty_gradient is not None:
             rise = rise + _total(old.penalty_gradient.lerp(new.penalty_gradient, end_weight) * move)
         falls = rise <= self._eps * size
-        if move.dtype == torch.float32:
+        if move.dtype == torch.float32 and not _surely_all(falls):
             # A GPU may compute Ψ in TF32, too roughly to judge a short step. There the slopes suffice.
             falls = falls | ((move / (old.x + self.shift)).flatten(1).abs().amax(1) <= _SHORT_STEP)
-        descends = falls & (after <= (2 * _SUFFICIENT - 1) * before)
-        return ~descends & (before < 0)  # Shortening would help neither a zero step nor a NaN.
+        return falls & (after <= (2 * _SUFFICIENT - 1) * before), before
 
     def backtrack(self, x: Tensor, step: Step) -> Tensor:
         """One `step` from `x`, halved for each sample until Ψ falls."""
@@ -154,6 +159,10 @@ class PoissonObjective:
         if is_exporting():
             point = self.at(x)
             return step(point, self._length_in_graph(point, step))
+        return step(*self.search(x, step))
+
+    def search(self, x: Tensor, step: Step) -> tuple[Point, Tensor]:
+        """The point at `x`, and each sample's length for a `step` from it."""
         draws = RandomState(x.device)
         point = self.at(x)
         length = x.new_ones(len(x))
@@ -163,10 +172,11 @@ class PoissonObjective:
                 length, rejected = self._halve(point, step, length)
                 if not largest(rejected.any()):
                     break
-        return step(point, length)
+        return point, length
 
     def _halve(self, point: Point, step: Step, length: Tensor) -> tuple[Tensor, Tensor]:
-        rejected = self.rejects(point, self.at(step(point, length)), end_weight=1.0)
+        descends, slope = self.judge(point, self.at(step(point, length)), end_weight=1.0)
+        rejected = ~descends & (slope < 0)  # Shortening would help neither a zero step nor a NaN.
         return torch.where(rejected, length / 2, length), rejected
 
     def _length_in_graph(self, point: Point, step: Step) -> Tensor:
@@ -179,44 +189,101 @@ class PoissonObjective:
         )[0]
 
 
-class SpectralDescent:
-    """Scaled steps whose lengths come from the last change of gradient (Barzilai and Borwein).
+class FixedStep:
+    """The scaled step, with the length that a search finds at the first call.
 
-    Each call evaluates one trial, which a sample either takes or answers by shortening its step,
-    so no sample waits for another's backtracking. The calls must be a plain iteration from `start`.
+    Broyden's method needs a smooth map, and a length that changed from call to call would make it jump.
+    """
+
+    def __init__(self, objective: PoissonObjective) -> None:
+        self._objective = objective
+        self._length: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        objective = self._objective
+        x = objective.project(x)
+        if self._length is None:
+            point, self._length = objective.search(x, objective.scaled_step)
+        else:
+            point = objective.at(x)
+        return objective.scaled_step(point, self._length)
+
+
+class ConjugateDescent:
+    """Scaled steps that are made conjugate, at one evaluation each.
+
+    A trial's gradient locates the minimum along its line. The gradient there is interpolated, and the next
+    step leaves from there. For a quadratic Ψ these are conjugate gradients. A sample that a trial does not
+    improve starts again from its last image with a shorter step, so no sample waits for another's
+    backtracking. The calls must be a plain iteration from `start`.
     """
 
     def __init__(self, objective: PoissonObjective, start: Tensor, length: Tensor) -> None:
         self._objective = objective
         self._length = length
         self._least = length / 4
+        self._trial = start
         self._point: Point | None = None
-        self._start = start
+        self._base: Point | None = None
+        self._is_plain = torch.ones_like(length, dtype=torch.bool)
+        self._is_new = False
 
     def __call__(self, _latest: Tensor) -> Tensor:
         objective = self._objective
-        old = self._point
-        if old is None:  # Not in the constructor: only these calls share the solve's dropout masks.
-            self._point = objective.at(self._start)
-            return self._start
-        new = objective.at(objective.scaled_step(old, self._length))
-        rejected = objective.rejects(old, new, end_weight=0.5)
-        move = new.x - old.x
-        change = new.gradient - old.gradient
-        metric = (old.x + objective.shift) * objective.weight
-        curvature = _total(move * change)
-        long = _total(move * move / metric) / curvature
-        short = curvature / _total((change * move.sign()).square_() * metric)  # Without pixels at a bound.
-        length = torch.where(short < 0.5 * long, short, long)
-        length = torch.where(curvature > 0, length, 2 * self._length).clamp_max(_LONGEST)
-        retry = length.clamp(self._length / 16, self._length / 2)
-        # Rounding in the gradient looks like curvature, and under TF32 would shrink the steps to nothing.
-        # So only a rejected step lowers the least length.
-        self._least = torch.where(rejected, self._least.minimum(retry / 4), self._least)
-        self._length = torch.where(rejected, retry, length.maximum(self._least))
-        pairs: Any = zip(old, new, strict=True)
-        self._point = Point(*(b if a is None else torch.where(_spread(rejected, a), a, b) for a, b in pairs))
+        new = objective.at(self._trial)  # Not in the constructor: only calls share the solve's dropout masks.
+        if self._point is None or self._base is None:
+            self._point = self._base = new
+            self._trial = objective.scaled_step(new, self._length)
+        else:
+            self._advance(self._point, self._base, new)
+        self._is_new = True
         return self._point.x
+
+    def take_point(self, x: Tensor) -> Point | None:
+        """The last call's point, if it is at `x` and was not taken yet. It spares a check its evaluation."""
+        is_known = self._is_new and not torch.is_grad_enabled()
+        self._is_new = False
+        return self._point if is_known and self._point and torch.equal(x, self._point.x) else None
+
+    def _advance(self, old: Point, base: Point, new: Point) -> None:
+        objective = self._objective
+        descends, slope = objective.judge(old, new, end_weight=0.5)
+        # Shortening a plain step would help neither a zero step nor a NaN.
+        accepted = descends | (self._is_plain & ~(slope < 0))
+        move = new.x - base.x
+        change = new.gradient - base.gradient
+        curvature = _total(move * change)
+        is_convex = curvature > 0
+        minimum = torch.where(is_convex, _total(base.gradient * move) / -curvature, 2)  # In steps.
+        length = (self._length * minimum.clamp(1 / 16, 4)).clamp_max_(_LONGEST)
+        is_conjugate = accepted & is_convex & (minimum > 0)
+        reach = _spread(minimum.clamp_max(_FARTHEST), move)
+        base = Point(
+            objective.project(base.x.addcmul(reach, move)),
+            new.intensity,
+            base.gradient.addcmul(reach, change),
+        )
+        self._point = new
+        if not _surely_all(is_conjugate):
+            self._point = _where(accepted, new, old)
+            base = _where(is_conjugate, base, self._point)
+            retry = length.minimum(self._length / 2)
+            length = torch.where(accepted, length, retry)
+            # Rounding in the gradient looks like curvature, and under TF32 would shrink the steps to nothing.
+            # So only a rejected step lowers the least length.
+            self._least = torch.where(accepted, self._least, self._least.minimum(retry / 4))
+        self._length = length.maximum(self._least)
+        plain = objective.scaled_step(base, self._length)
+        overlap = torch.where(is_conjugate, _total((plain - base.x) * change) / curvature, 0)
+        momentum = (_spread(overlap, move) * move).nan_to_num_(0.0)
+        self._trial = objective.project(plain - momentum)
+        self._base = base
+        self._is_plain = ~is_conjugate
+
+
+def _where(chosen: Tensor, first: Point, second: Point) -> Point:
+    pairs: Any = zip(first, second, strict=True)
+    return Point(*(None if a is None else torch.where(_spread(chosen, a), a, b) for a, b in pairs))
 
 
 def _value_and_gradient(regularizer: Operator, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from ...solvers.config import SolverConfig
 from ...solvers.problem import Iteration, Problem
 from ...solvers.result import SolverResult, register_as_pytree
 from ..base import EquilibriumModule
-from .mirror import Operator, PoissonObjective, SpectralDescent
+from .mirror import ConjugateDescent, FixedStep, Operator, PoissonObjective
 
 
 def _counts(observation: Tensor) -> Tensor:
@@ -259,20 +259,22 @@ def _mirror_problem(
         transition, SILVABurgMirrorTransition, recurse=False, traceable=True
     ):
         return Problem(transition, start, (objective.observation,), 1, cost="moderate")
+    if config.backward_mode == "shine":
+        return Problem(FixedStep(objective), start, (), 1, cost="moderate")
     searched = partial(objective.backtrack, step=objective.scaled_step)
     if config.solver != "auto" or config.follows_steps or config.alpha != 1 or not fast_paths_allowed():
         return Problem(searched, start, (), 1, cost="moderate")
 
-    def iteration() -> Iteration:
-        length = start.new_ones(len(start))
-        if transition.step_size is not None:
-            length = transition.step_size * (start * objective.sensitivity).flatten(1).amax(1)
-        return Iteration(SpectralDescent(objective, start.detach(), length), start.detach())
+    length = start.new_ones(len(start))
+    if transition.step_size is not None:
+        length = transition.step_size * (start * objective.sensitivity).detach().flatten(1).amax(1)
+    descent = ConjugateDescent(objective, start.detach(), length)
 
-    # Neither the solution nor its exact derivative depends on a step's length, so this map needs no search.
+    # Neither the solution nor its exact derivative depends on a step's length, so they need no search.
     def step(x: Tensor) -> Tensor:
-        return objective.scaled_step(objective.at(objective.project(x)))
+        point = descent.take_point(x)
+        if point is None and config.backward_mode != "implicit":
+            return searched(x)
+        return objective.scaled_step(point or objective.at(objective.project(x)))
 
-    return Problem(
-        step if config.backward_mode == "implicit" else searched, start, (), 1, iteration, cost="moderate"
-    )
+    return Problem(step, start, (), 1, lambda: Iteration(descent, start.detach()), cost="moderate")
