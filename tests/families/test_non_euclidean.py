@@ -192,3 +192,15 @@ def test_the_dataset_solves_its_equation(bound):
     for x, z in ((data.inputs, data.equilibrium), (data.perturbed_inputs, data.perturbed_equilibrium)):
         assert_close(z, F.relu(z @ matrix_of(model).T + x @ data.source.T + data.bias))
     assert_close((data.inputs - data.perturbed_inputs).abs(), torch.full((40, 4), 0.1))
+
+
+@pytest.mark.parametrize("averaging", [None, 0.1])
+def test_shine_refines_to_the_exact_gradient(averaging, float64):
+    model, x = rough(averaging=averaging), torch.randn(4, 3)
+
+    def gradients():
+        return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+
+    exact = gradients()
+    model.config = silva.SolverConfig(backward_mode="shine", shine_refine_steps=60)
+    assert_close(gradients(), exact, atol=1e-6, rtol=1e-5)

@@ -130,7 +130,10 @@ def test_dark_images_integer_counts_and_an_empty_batch():
 
 def test_unregularised_deblurring_converges():
     data = silva.make_poisson_inverse_dataset()
-    assert data.data_fidelity(equilibrium(**BLUR)(data.observation)) < data.data_fidelity(data.clean) / 2
+    image = equilibrium(**BLUR)(data.observation)
+    assert data.data_fidelity(image) < data.data_fidelity(data.clean) / 2
+    exact = equilibrium(**BLUR)(data.observation.double())
+    assert (image - exact).norm() < 2e-4 * exact.norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -164,6 +167,7 @@ def test_a_nan_stays_in_its_sample():
         {"solver": "newton"},
         {"backward_mode": "unrolled"},
         {"backward_mode": "neumann", "neumann_terms": 150, "phantom_tau": 0.4},
+        {"backward_mode": "shine", "shine_refine_steps": 40},
         {"alpha": 0.8},
     ],
     ids=str,

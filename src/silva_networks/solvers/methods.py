@@ -212,32 +212,39 @@ class Broyden(Method):
             self._right = History(self._history, x)
             self._sum = system.samples.sum
         residual = system.step(x) - x
+        direction = self.inverse(residual)
         for _ in range(steps):
-            move = self._alpha * self.inverse(residual)
+            move = direction if self._alpha == 1 else self._alpha * direction
             x = x + move
             previous = residual
             residual = system.step(x) - x
-            self._update(move, previous - residual, x)
+            if self._count == self._history:  # Later terms correct earlier ones, so all go together.
+                self._count = 0
+                direction = previous
+            direction = self._update(move, direction, residual, x)
         return x, steps
 
-    def _update(self, move: Tensor, fall: Tensor, x: Tensor) -> None:
-        if self._count == self._history:  # Later terms correct earlier ones, so all go together.
-            self._count = 0
+    def _update(self, move: Tensor, direction: Tensor, residual: Tensor, x: Tensor) -> Tensor:
+        """Adds a term, and returns the inverse times `residual`. `direction` was that for the last one."""
         # The update does not depend on the move's scale, which could overflow when squared.
         finfo = torch.finfo(x.dtype)
         scale = self._sum(move.detach().abs().amax(1, keepdim=True)).clamp_min(finfo.tiny)
-        move = move / scale
-        predicted = self.inverse(fall / scale)
-        overlap = self._sum((move * predicted).sum(1, keepdim=True))
+        unit = move / scale
+        remaining = self.inverse(residual)
+        predicted = direction - remaining
+        overlap = self._dot(unit, predicted)
         # A move at rounding level, or a vanishing denominator, says nothing about the Jacobian.
         resolved = scale > 2 * finfo.eps * self._sum(x.abs().amax(1, keepdim=True))
-        usable = resolved & (overlap.abs() > finfo.eps)
-        right = self.inverse(move, transposed=True)
-        self._left.put(
-            self._count, torch.where(usable, (move - predicted) / torch.where(usable, overlap, 1), 0)
-        )
+        usable = resolved & (overlap.abs() > finfo.eps * scale)
+        left = (move - predicted) / torch.where(usable, overlap, torch.inf)
+        right = self.inverse(unit, transposed=True)
         self._right.put(self._count, right)
+        self._left.put(self._count, left)
         self._count += 1
+        return torch.addcmul(remaining, left, self._dot(unit, remaining))
+
+    def _dot(self, left: Tensor, right: Tensor) -> Tensor:
+        return self._sum((left * right).sum(1, keepdim=True))
 
 
 def _unfinished_residual(system: System, monitor: Monitor, x: Tensor) -> tuple[Tensor, Any]:

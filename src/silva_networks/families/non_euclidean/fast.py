@@ -45,6 +45,15 @@ def _averaged(update: Map, alpha: float | Tensor) -> Map:
     return lambda z, *args: z + alpha * (update(z, *args) - z)
 
 
+def on_its_iteration(problem: Problem) -> Problem:
+    """The iteration as the problem's own map. SHINE needs Broyden's method on the map that is differentiated,
+    and a large negative diagonal makes that slow on the plain one."""
+    assert problem.iteration is not None
+    iteration = problem.iteration()
+    start = iteration.start.detach()
+    return replace(problem, map=iteration.step, start=start, args=iteration.args, adjoint=None, linear=None)
+
+
 class Contraction:
     """W, ready for one forward pass, known only through its products and its certificate.
 

@@ -20,7 +20,7 @@ from ...solvers.problem import Problem
 from ..base import EquilibriumModule
 from ..outputs import EquilibriumOutput, Lazy
 from .certificates import certified_radius, margin_bounds, weight_of
-from .fast import Contraction, prepare
+from .fast import Contraction, on_its_iteration, prepare
 from .layers import SILVANonEuclideanDenseOperator
 
 
@@ -161,7 +161,8 @@ class SILVANonEuclideanEquilibrium(EquilibriumModule):
         else:
             start = initial_state(z0, injection)
             problem = Problem(self.transition, start, (injection,), int(injection.ndim > 1))
-        result = self.solve(problem)
+        uses_shine = self.config.backward_mode == "shine" and problem.iteration is not None
+        result = self.solve(on_its_iteration(problem) if uses_shine else problem)
         output = self.readout(result.z)
         if not return_result:
             return output
