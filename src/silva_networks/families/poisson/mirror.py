@@ -283,7 +283,7 @@ class ConjugateDescent:
 
 def _where(chosen: Tensor, first: Point, second: Point) -> Point:
     pairs: Any = zip(first, second, strict=True)
-    return Point(*(None if a is None else torch.where(_spread(chosen, a), a, b) for a, b in pairs))
+    return Point(*(b if a is None else torch.where(_spread(chosen, a), a, b) for a, b in pairs))
 
 
 def _value_and_gradient(regularizer: Operator, x: Tensor) -> tuple[Tensor, Tensor]:
