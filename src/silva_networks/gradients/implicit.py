@@ -288,9 +288,6 @@ def _along_path(jacobian: Jacobian, grad: Tensor, inverse: Inverse) -> Tensor:
 def _pull_back_by_calling_again(step: _Step, recorded: Evaluation, grad: Tensor) -> Tensor:
     """Makes all the repetitions now, and has the recorded evaluation deliver their gradients."""
     assert step.function is not None
-    # A later layer's routing sends zeros here. Routing those in turn would double the work at each layer.
-    if not (grad.requires_grad or is_batched(grad) or grad.any()):
-        return torch.zeros_like(grad)
     with full_precision(grad.device):
         again = Evaluation.of(step.function, recorded.point, tracked=True)
         router = GradientRouter(recorded, again)
