@@ -23,7 +23,9 @@ from silva_networks.families.fourier.layers import SpectralConvolution
 
 def _duel(key, ours, settings, truth, allowed=ALLOWED_ERROR):
     error_of = errors_from(truth)
-    return contest(key, ours, error_of(ours()), list(settings), settings.get, error_of, allowed=allowed)[0]
+    return contest(
+        key, ours, error_of(ours()), list(settings), settings.__getitem__, error_of, allowed=allowed
+    )[0]
 
 
 def _with_memory(key, ours, name, theirs, truth):
