@@ -30,6 +30,19 @@ ROWS = (
     *((interface, "usual", "trained") for interface in ("second", *MODES)),
 )
 NEW_GRAPH_ROWS = tuple(("new-graph", size, "trained") for size in SIZES)
+COMPILED_ROWS = (("compiled", "usual", "trained"),)
+# With `compile=True` the other families run as they do without it.
+COMPILED = (
+    "deltadeq",
+    "fno_deq",
+    "get",
+    "homotopy_deq",
+    "mdeq_vision",
+    "mondeq",
+    "nemon",
+    "pcdeq",
+    "silva_image_layer",
+)
 _TRAINING = ("train", "new-graph", "compiled")
 _SOLVERS = ("picard", "broyden")  # Under a gradient mode.
 _SLOW_MS = 500  # A peer that takes longer at the usual size is spared the large one.
@@ -171,7 +184,7 @@ class Bench:
     def row(self, interface, size, weights):
         case = self.case
         model = getattr(self, weights)
-        if interface in (*MODES, "compiled") and not hasattr(model, "config"):
+        if interface in MODES and not hasattr(model, "config"):
             return None
         batch = self.batch(size)
         ours = self.ours(interface, model, batch)
@@ -237,5 +250,5 @@ def jobs():
         raise LookupError(f"cases.py has no case for {', '.join(sorted(missing))}.")
     for case in CASES:
         bench = Bench(case)
-        rows = (*ROWS, *NEW_GRAPH_ROWS * (case.unit == "nodes"), ("compiled", "usual", "trained"))
+        rows = ROWS + NEW_GRAPH_ROWS * (case.unit == "nodes") + COMPILED_ROWS * (case.name in COMPILED)
         yield {f"{case.name}/{'/'.join(row)}": partial(bench.row, *row) for row in rows}

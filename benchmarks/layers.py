@@ -344,12 +344,16 @@ def sinkhorn(blur, method, points=400):
     mass = torch.full((points,), 1 / points, dtype=torch.float64)
 
     def plan(tol, cost):
-        config = silva.SolverConfig(tol=tol, stop_mode="absolute")
-        kernel = (cost / -blur).exp()
-        result = silva.solve_equilibrium(
-            lambda g: (mass / (mass / (kernel @ g.exp()) @ kernel)).log(), 0 * mass, config
+        config = silva.SolverConfig(
+            "anderson", tol=tol, stop_mode="absolute", history=20, backward_solver="gmres"
         )
-        v = result.z.exp()
+        kernel = (cost / -blur).exp()
+
+        def update(g):
+            g = (mass / (mass / (kernel @ g.exp()) @ kernel)).log()
+            return g - g.mean()
+
+        v = silva.solve_equilibrium(update, 0 * mass, config).z.exp()
         return (mass / (kernel @ v))[:, None] * kernel * v
 
     def theirs(method, tol):

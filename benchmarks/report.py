@@ -127,7 +127,6 @@ class Results:
                 family: [self(family, "train", size, "trained") for size in SIZES] for family in renewed
             },
             "Graph families, training on a new graph each step": renewed,
-            "Families, compiled training step": self.by_family("compiled"),
             "Families, inference": self.by_family("infer"),
             "Your own map, against the best in PyTorch": {
                 _label(name): [self.best_in_pytorch(name)] for name in self.maps
@@ -143,9 +142,16 @@ class Results:
             },
         }
 
+    def with_compiling(self):
+        """Topics that compare every family's usual step without and with `compile=True`."""
+        eager = {family: [self(family, "train/usual/trained")] for family in self.families}
+        compiled = {family: rows for family, rows in self.by_family("compiled").items() if rows}
+        topics = {"Families, training at the usual size": eager, "The same, compiled": eager | compiled}
+        return topics if compiled else {}
+
     def headline(self):
         lines = []
-        for label, subjects in self.topics().items():
+        for label, subjects in (self.topics() | self.with_compiling()).items():
             if groups := list(filter(None, map(accurate, subjects.values()))):
                 lines.append(summary(label, groups))
         if found := ratios(self.under("training").values()):
@@ -158,6 +164,7 @@ class Results:
 
     def losses(self):
         topics = self.topics() | {
+            "Families, compiled training step": self.by_family("compiled"),
             "Approximate and unrolled gradients": self.by_family(*MODES),
             "Second derivatives": self.by_family("second"),
             "Single-purpose tools": _grouped(self.under("parts"), 0),

@@ -61,7 +61,13 @@ def test_every_family(case):
         assert again.ok
         assert finding.note == again.note == ""
         assert max(finding.gradient_error.max(), again.state_error.max()) < 1e-3
-        torch.testing.assert_close(again.spectral_radius, finding.spectral_radius, rtol=0.02, atol=0.01)
+        torch.testing.assert_close(
+            again.spectral_radius,
+            finding.spectral_radius,
+            rtol=0.02,
+            atol=0.01,
+            equal_nan=not finding.is_fixed_point,
+        )
 
 
 def test_a_certificate_is_the_familys_own():

@@ -92,7 +92,8 @@ def snapshot(module: Module, *only: str) -> Module:
     submodules: Any = module._modules
     weights = {name: _copy_of(weight) for name, weight in module._parameters.items()}
     parts = {name: snapshot(submodules[name]) for name in only or submodules}
-    copy: Any = object.__new__(_without_hooks(type(module)))
+    kind: type = type(module)
+    copy: Any = object.__new__(_without_hooks(kind))
     # As plain attributes too, since `nn.Module.__getattr__` takes as long as a small operation.
     vars(copy).update(vars(module), _parameters=weights, _modules=parts, **weights, **parts)
     return copy

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .buffers import difference
 from .rounding import ILL_CONDITIONED, Rounding, Steps, floor_of
 from .state import Floats, Indices, Mask
 from .system import System
@@ -143,7 +144,7 @@ class Monitor:
         samples = self._system.samples
         z0, fz0, z, fz = (value.detach() if value.requires_grad else value for value in (*start, z, fz))
         first_vector = fz0 - z0
-        vector = fz - z
+        vector = difference(fz, z)
         first_size, first, size, residual = self._system.layout.block_norms(fz0, first_vector, fz, vector)
         before = Check(0, z0, first_vector, first, first_size, samples.norm(first))
         now = Check(step, z, vector, residual, size, samples.norm(residual))
@@ -207,14 +208,14 @@ class Monitor:
             z = z.detach()
             fz = fz.detach()
         samples = self._system.samples
-        vector = fz - z
+        vector = difference(fz, z)
         if self._least_scale is None:
             size, residual = self._system.layout.block_norms(fz, vector)
             self.now = Check(step, z, vector, residual, size, samples.norm(residual))
             self._least_scale = self._least_scale_of(self.now)
         else:
             self.before = self.now
-            size, residual, move = self._system.layout.block_norms(fz, vector, z - self.now.z)
+            size, residual, move = self._system.layout.block_norms(fz, vector, difference(z, self.now.z))
             self.now = Check(step, z, vector, residual, size, samples.norm(residual), move)
 
     def _least_scale_of(self, first: Check) -> Floats:

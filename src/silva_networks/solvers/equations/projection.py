@@ -1,8 +1,8 @@
 """Strictly convex programs by a primal-dual active-set method, which takes a few cheap steps or fails.
 
 With P = LLᵀ and x = Lᵀz, a program is the projection of a point on the polyhedron lower ≤ Bx ≤ upper.
-Each step projects on the guessed constraints alone, and guesses again. Where many constraints compete, steps of
-Douglas-Rachford splitting (ADMM) make the first guess.
+Each step projects on the guessed constraints alone, and guesses again. Where many constraints compete,
+steps of Douglas-Rachford splitting (ADMM) make the first guess.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ _ROUNDS = ((0, 10, False), (40, 1, False), (30, 24, True))
 _CROWDED = 0.6  # Violated constraints for each variable, beyond which an unaided guess seldom settles.
 _PENALTY = 8.0
 _RELAXATION = 1.8
+_FEW = 12
 _RIDGE = 1e-13  # For constraints that repeat each other.
 _WORTH_CUTTING = 1 << 15  # Elements of B below which finished samples may as well stay in the batch.
 
@@ -55,7 +56,7 @@ class Projection:
                 break
             batch, pushed = batch.split(warm_up) if warm_up else (batch, values)
             batch, face = yield from _settle(batch, pushed, most, is_careful, (x, y, sides), progress)
-        is_whole = face is not None and len(face.is_regular) == len(sides)
+        is_whole = face is not None and face.is_active.shape == sides.shape
         self._face = face if face and is_whole else _Face(self._normals, sides.abs())
         self._judge(progress, x, y, tol)
 
@@ -165,9 +166,11 @@ def _settle(
             scores = guess.abs()
         else:
             scores, guess = batch.guess(times(batch.normals, x) + y)
+        is_over = not left or torch.equal(guess, used) or progress.is_last_step
+        if not is_over and batch.normals.numel() <= _WORTH_CUTTING:
+            continue
         staying = (guess != used).any(1).nonzero()[:, 0]
-        is_over = not (left and staying.numel()) or progress.is_last_step
-        if is_over or (batch.normals.numel() > _WORTH_CUTTING and 4 * len(staying) <= 3 * len(x)):
+        if is_over or 4 * len(staying) <= 3 * len(x):
             for whole, part in zip(found, (x, y, used), strict=True):
                 whole.index_copy_(0, batch.rows, part)
             *parts, scores, guess, dual = take((*batch, scores, guess, dual), staying, len(x))
@@ -183,28 +186,29 @@ class _Face:
 
     def __init__(self, normals: Tensor, scores: Tensor, spare: bool = False) -> None:
         shared, constraints, variables = normals.shape
-        count = min(variables + spare, max(1, int(scores.count_nonzero(1).max())))
-        scores, self._index = scores.topk(count, sorted=False)
-        self._is_used = scores > 0
-        offsets = torch.arange(shared, device=scores.device)[:, None] * constraints
-        chosen = normals.flatten(0, 1).index_select(0, (self._index + offsets).flatten())
-        self._normals = chosen.view(-1, count, variables).mul_(self._is_used[:, :, None])
+        self._index = None
+        self._is_used = self.is_active = scores > 0
+        if constraints > min(variables, _FEW):  # Then it pays to leave the others out of the matrices.
+            count = min(variables + spare, max(1, int(scores.count_nonzero(1).max())))
+            scores, self._index = scores.topk(count, sorted=False)
+            self._is_used = scores > 0
+            self.is_active = torch.zeros_like(self.is_active).scatter_(1, self._index, self._is_used)
+            offsets = torch.arange(0, shared * constraints, constraints, device=scores.device)[:, None]
+            normals = normals.flatten(0, 1).index_select(0, (self._index + offsets).flatten())
+            normals = normals.view(-1, count, variables)
+        self._normals = normals * self._is_used.unsqueeze(2).to(normals.dtype)
         gram = torch.bmm(self._normals, self._normals.mT)
         gram.diagonal(dim1=1, dim2=2).fill_(1 + _RIDGE)
         self._factor = torch.linalg.cholesky_ex(gram.mT)[0]
-        self._zeros = scores.new_zeros(len(scores), constraints)
 
     @property
     def is_regular(self) -> Tensor:
         """Whether the constraints are clearly independent."""
         return self._factor.diagonal(dim1=1, dim2=2).amin(1) > 1e-4
 
-    @property
-    def is_active(self) -> Tensor:
-        return self._zeros.scatter(1, self._index, self._is_used.to(self._zeros.dtype))
-
     def project(self, point: Tensor, excess: Tensor) -> tuple[Tensor, Tensor]:
         """The nearest point of the face and the multipliers, given by how much `point` exceeds each bound."""
-        rhs = excess.gather(1, self._index).where(self._is_used, 0)
-        y = torch.cholesky_solve(rhs[:, :, None], self._factor).mT
-        return point - torch.bmm(y, self._normals)[:, 0], self._zeros.scatter(1, self._index, y[:, 0])
+        chosen = excess if self._index is None else excess.gather(1, self._index)
+        y = torch.cholesky_solve(chosen.where(self._is_used, 0).unsqueeze(2), self._factor).squeeze(2)
+        x = point - times(self._normals.mT, y)
+        return x, y if self._index is None else torch.zeros_like(excess).scatter_(1, self._index, y)
