@@ -82,6 +82,24 @@ def test_one_program_serves_new_weights_and_any_batch(solve):
             assert_right(solve, Gated(), torch.randn(batch, 12))
 
 
+def test_a_hook_is_not_left_out_of_a_program_that_was_compiled_without_it():
+    def solve(hooked):
+        cell = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+        cell[0].load_state_dict({"weight": 2 * torch.eye(2), "bias": torch.full((2,), 0.1)})
+        if hooked:  # It tips the iteration to the other of two fixed points.
+            cell[0].register_forward_hook(lambda module, inputs, output: output - 0.2)
+        return DEQLayer(cell, COMPILED, batch_dims=1)(torch.zeros(3, 2))
+
+    assert (solve(hooked=False) > 0.9).all()
+    assert_close(solve(hooked=True), -solve(hooked=False))
+
+
+def test_a_spectral_norm_compiles():
+    cell = Gated()
+    nn.utils.parametrizations.spectral_norm(cell.inner)
+    assert_right(lambda cell, x: DEQLayer(cell, COMPILED)(0 * x, x), cell.eval(), torch.randn(5, 12))
+
+
 def test_rows_finish_without_compiling_again():
     def cell(z, x):
         return torch.tanh(0.995 * z + x)

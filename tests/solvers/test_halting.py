@@ -1,5 +1,7 @@
 """A halting rule against a loop written out for each sample, and the pool that refills a batch."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -59,7 +61,7 @@ def test_each_sample_has_the_state_and_derivatives_of_its_own_steps(problem, alp
     assert_same_with_gradients(*first, (weight, x, start))
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_halted_sample_costs_nothing_more(problem, mode):
     _, x, start, f = problem
     rows = []
@@ -71,7 +73,46 @@ def test_a_halted_sample_costs_nothing_more(problem, mode):
     with mode():
         result = solve_equilibrium(counted, start, args=(x,), batch_dims=1, halt=at_depths)
     assert result.evaluations == len(rows)
-    assert 0 <= sum(rows) - DEPTHS.sum() <= 5
+    assert sum(rows) == DEPTHS.sum() + len(x)  # The check of the first cut takes one step of the batch.
+
+
+@pytest.mark.parametrize("odd", range(6))
+@torch.no_grad()
+def test_data_that_the_map_finds_by_position_stays_with_its_sample(problem, odd):
+    _, x, start, f = problem
+    mask = torch.ones(6, 1).index_fill(0, torch.tensor(odd), 0.5)
+    z = DEQLayer(lambda z, x: f(z * mask[: len(z)], x), batch_dims=1)(start, x, halt=at_depths)
+    samples = zip(start, x, DEPTHS, mask, strict=True)
+    assert_close(z, torch.stack([stepped(lambda z, x, m=m: f(z * m, x), *rest) for *rest, m in samples]))
+
+
+def test_a_gate_at_zero_gets_the_gradient_of_the_whole_shared_argument(problem):
+    _, x, start, f = problem
+    gate = torch.zeros((), requires_grad=True)
+
+    def cell(z, x, prompt):
+        return f(z, x) + gate * (z @ prompt.T).softmax(-1) @ prompt
+
+    z = DEQLayer(cell, batch_dims=1)(start, x, x, halt=at_depths)
+    samples = zip(start, x, DEPTHS, strict=True)
+    expected = torch.stack([stepped(lambda z, own: cell(z, own, x), *sample) for sample in samples])
+    assert_same_with_gradients(z, expected, gate)
+
+
+@torch.no_grad()
+def test_a_map_that_counts_its_calls_is_not_advanced_silently_by_the_check():
+    calls = itertools.count()
+    layer = DEQLayer(lambda z, x: z + next(calls) * x, batch_dims=1)
+    with pytest.raises(ConvergenceError, match="unrepeatable"):
+        layer(torch.zeros(6, 1), torch.ones(6, 1), halt=at_depths)
+
+
+@pytest.mark.parametrize("batch_dims", [1, 2])
+def test_a_sample_that_halts_outside_the_maps_domain_leaves_the_gradient_finite(batch_dims):
+    weight = torch.tensor(1.0, requires_grad=True)
+    layer = DEQLayer(lambda z: weight * z.sqrt() ** 2 - 1, batch_dims=batch_dims)
+    z = layer(torch.tensor([[1.5], [3.5]]), halt=lambda step: step.z.view(step.z.shape[:batch_dims]) < 0)
+    assert_close(torch.autograd.grad(z.sum(), weight)[0], torch.tensor(1.5 + 0.5 + 3.5 + 2.5 + 1.5 + 0.5))
 
 
 def test_a_shared_argument_is_kept_whole_when_the_batch_shrinks_to_its_length(problem):
@@ -213,6 +254,16 @@ def test_only_the_entering_samples_reach_a_learnt_start_and_they_see_its_latest_
         with torch.no_grad():
             start += 1
     assert gradients == [4, 4, 0, 0, 0, 0, 0, 0]
+
+
+def test_a_pool_keeps_the_samples_of_a_loader_that_refills_one_buffer():
+    buffer = torch.zeros(4)
+    pool = StatePool((buffer.copy_(torch.arange(4) + first) for first in (0, 4, 8)), torch.zeros_like, 6)
+    seen = []
+    for z, numbers in pool:
+        seen += numbers.tolist()
+        pool.update(z, torch.ones(len(z), dtype=torch.bool))
+    assert seen == list(range(12))
 
 
 def test_a_pool_refuses_what_would_mix_up_its_samples():

@@ -139,6 +139,11 @@ class TestNoGradientIsDropped:
         assert grad(penalty, q)[0].abs().sum() > 0
 
 
+def epidemic(z, rate):
+    infections = rate * z[0] * z[1]
+    return torch.stack((z[0] - infections, 0.8 * z[1] + infections))
+
+
 class TestNotIsolated:
     @pytest.mark.parametrize("solver", SOLVERS)
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -174,6 +179,49 @@ class TestNotIsolated:
         z = solve_equilibrium(drain, start).z
         assert_close(grad(z[2], rate, create_graph=True)[0], (1 - rate) ** -2)
         assert_close(grad(z[0], rate), grad(iterated(drain, start, 60)[0], rate))
+
+    @pytest.mark.parametrize("population", [1, 1e5])
+    def test_a_part_with_a_faint_gradient_is_not_lost_beside_another(self, population):
+        rates = torch.tensor([0.5, 0.03], requires_grad=True)
+
+        def f(z):
+            flow = rates[1] * z[1][0] - 0.01 * z[1][1]
+            return epidemic(z[0], rates[0] / population), z[1] + torch.stack((-flow, flow)), 0.5 * z[2] + 1
+
+        start = (population * torch.tensor([0.9, 0.1]), population * torch.eye(2)[0], torch.zeros(4))
+        found, expected = (
+            grad((z[0][0] + z[1][0]) / population + z[2].square().sum(), rates)
+            for z in (solve_equilibrium(f, start).z, iterated(f, start, 400))
+        )
+        assert_close(found, expected, rtol=2e-3, atol=0)
+
+    def test_a_retained_gradient_is_right_after_the_start_is_overwritten(self):
+        rate = 1 * torch.tensor(0.5, requires_grad=True)
+        rate.retain_grad()
+        start = torch.tensor([0.9, 0.1])
+        z = solve_equilibrium(epidemic, start, args=(rate,)).z
+        start.copy_(z.detach())
+        z[0].backward()
+        assert_close(rate.grad, torch.tensor(-0.54664), rtol=1e-3, atol=0)
+
+    def test_a_closure_whose_variable_has_moved_on_is_refused(self):
+        rates = torch.full((2,), 0.5, requires_grad=True)
+        index = 0
+        z = solve_equilibrium(lambda z: epidemic(z, rates[index]), torch.tensor([0.9, 0.1])).z
+        index = 1
+        with pytest.raises(ConvergenceError, match="has changed"):
+            z[0].backward()
+
+    @pytest.mark.parametrize("tracks_another", [False, True])
+    def test_a_tensor_that_is_used_only_on_the_way_is_refused(self, tracks_another):
+        rate = torch.tensor(0.5, requires_grad=True)
+        source = torch.ones(1, requires_grad=tracks_another)
+
+        def f(z):
+            return epidemic(z[0], rate if z[0][1] > 0.05 else 0.3), 0.5 * z[1] + source
+
+        with pytest.raises(ConvergenceError, match="on the way"):
+            solve_equilibrium(f, (torch.tensor([0.9, 0.1]), torch.zeros(1))).z[0][0].backward()
 
     def test_a_gradient_that_does_not_exist_raises(self):
         matrix = torch.rand(3, 3).softmax(0).requires_grad_()

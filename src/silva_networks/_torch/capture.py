@@ -31,7 +31,9 @@ _PART = "state_part"
 _REFUSALS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
 # Unlike `config.patch`, these take microseconds.
 _PATCHERS = (
-    torch._dynamo.config._make_closure_patcher(specialize_float=True, side_effect_replay_policy="error"),
+    torch._dynamo.config._make_closure_patcher(
+        specialize_float=True, side_effect_replay_policy="error", skip_nnmodule_hook_guards=False
+    ),
     shape_config._make_closure_patcher(use_duck_shape=False),  # type: ignore[attr-defined]
 )
 

@@ -60,7 +60,8 @@ class DerivedWeight:
         derive = getattr(type(self._maker), self._method)
 
         def weight(*args: Any, **keywords: Any) -> Any:
-            return self._value if threading.get_ident() == thread else derive(self._maker, *args, **keywords)
+            is_ours = torch.compiler.is_dynamo_compiling() or threading.get_ident() == thread
+            return self._value if is_ours else derive(self._maker, *args, **keywords)
 
         vars(self._maker)[self._method] = weight
         try:

@@ -80,6 +80,10 @@ class GradientRouter:
         differs = (again[1] - recorded[1]).norm() > 1e-3 * recorded[1].norm()
         self.is_same_map = reached == self._edges.keys() and not differs
 
+    def reaches_all_of(self, evaluation: tuple[Tensor, Tensor]) -> bool:
+        """Whether the recorded evaluation has an edge to each outside tensor that this one uses."""
+        return all(edge in self._edges for _, _, edge in _boundary(evaluation, self._outside.__contains__))
+
     def pull_back(self, evaluation: tuple[Tensor, Tensor], grad: Tensor) -> Tensor | None:
         """Adds to what each edge will be given, and returns the gradient of the evaluation's input."""
         point, output = evaluation

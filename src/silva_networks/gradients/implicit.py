@@ -26,7 +26,7 @@ from ..solvers.products import Evaluation, Product
 from ..solvers.task import Task
 from .inverse import Inverse
 from .jacobian import Jacobian
-from .null_space import Path
+from .null_space import UNUSED_AT_THE_SOLUTION, Path, refusal
 
 # The solve whose map is being called again for a second derivative.
 _CALLING_AGAIN: ContextVar[Inverse | None] = ContextVar("calling_again", default=None)
@@ -82,13 +82,23 @@ def attach_implicit(task: Task, z: Tensor, inverse: Inverse, known: Evaluation |
             point = _following(z, start)
             known = Evaluation(point, function(point))
         elif not is_used:
+            if start is not None and _depends_on_its_way(task, z, inverse):
+                raise refusal(UNUSED_AT_THE_SOLUTION, z)
             return z
         known = _repeat(function, known, inverse)
     if task.freezer and start is not None:
         is_whole = task.layout.infinite is None or not start.isnan().any()
-        first = start.detach() if is_whole else start.detach().nan_to_num(0.0)
+        # Copied, because a caller may write the solution into z0 for the next solve.
+        first = start.detach().clone() if is_whole else start.detach().nan_to_num(0.0)
         vars(holder)["path"] = Path(function, first, task.config.alpha, task.freezer.preserving, is_whole)
     return _Correction.apply(*known, holder, step)
+
+
+def _depends_on_its_way(task: Task, z: Tensor, inverse: Inverse) -> bool:
+    """For a map that uses no tracked tensor at its solution: whether one from its first step matters."""
+    return task.uses_autograd and inverse.is_singular(
+        Jacobian(*Evaluation.of(task.function, z, tracked=True))
+    )
 
 
 def _following(z: Tensor, start: Any) -> Tensor:
@@ -237,6 +247,8 @@ def _pull_back_own(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor
     inverse.has_higher_order |= recording
     if not step.order and (grad is None or (is_leftover and not inverse.has_higher_order)):
         return grad, None
+    if not (step.order or inverse.has_higher_order or grad is None or is_batched(grad) or grad.any()):
+        return grad, None  # The null space's tests send zeros here. A solve would replace the last record.
     point, output, holder, *saved = ctx.saved_tensors
     if saved:
         step.activations.give_back(saved)
@@ -275,7 +287,7 @@ def _along_path(jacobian: Jacobian, grad: Tensor, inverse: Inverse) -> Tensor:
     assert w is not None
     if is_batched(grad):
         raise NotImplementedError("The gradient of a solution that is not isolated cannot be vectorized.")
-    if (w.norm(dim=1) <= 10 * inverse.criteria.tolerance * grad.norm(dim=1)).all():
+    if inverse.is_rounding(jacobian, w, grad):
         return w
     if jacobian.path is None:
         raise NotImplementedError(

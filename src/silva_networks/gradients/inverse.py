@@ -88,6 +88,12 @@ class Inverse(ABC):
         """Whether the solution is one of many, so that it depends on the start."""
         return False
 
+    def is_rounding(self, jacobian: Jacobian, null_part: Tensor, rhs: Tensor) -> bool:
+        """Whether that part of `rhs` would be zero at the exact solution."""
+        with torch.no_grad(), full_precision(rhs.device):
+            null_space = self._null_space(jacobian, jacobian.product(transposed=True))
+            return null_space.is_rounding(null_part.detach(), rhs.detach())
+
     def note_solution(self, v: Tensor) -> None:
         """The last repetition of the correction has solved for `v`."""
         self.backward_passes += 1
@@ -98,6 +104,9 @@ class Inverse(ABC):
 
     @abstractmethod
     def _solve(self, jacobian: Jacobian, product: Product, rhs: Tensor, transposed: bool) -> Tensor: ...
+
+    def _null_space(self, jacobian: Jacobian, product: Product) -> NullSpace:
+        return NullSpace(jacobian, product, self._layout, self._config, self.criteria)
 
     def _problem(
         self, product: Product, rhs: Tensor, start: Tensor, amplification: float | None = None
@@ -212,9 +221,6 @@ class ExactInverse(Inverse):
             if has_parameters and reaches_no_parameter(jacobian, w, slack_of(self.criteria)):
                 outcome.record._codes[:] = SINGULAR
         return outcome, None
-
-    def _null_space(self, jacobian: Jacobian, product: Product) -> NullSpace:
-        return NullSpace(jacobian, product, self._layout, self._config, self.criteria)
 
     def _restated(self, product: Product, rhs: Tensor, output: Tensor) -> Problem:
         """The family's own statement of the backward problem, on states."""

@@ -165,7 +165,8 @@ class Unrolled(GradientMode):
             # Without max_iter, an expensive map uses Anderson so that fewer steps are stored.
             is_free = config.max_iter is None and not config.kept_steps and torch.is_grad_enabled()
             solver = "anderson" if is_free and task.problem.cost == "expensive" else "picard"
-        return task.iterate(solver, can_shrink=not torch.is_grad_enabled() or bool(task.problem.halt))
+        # Equal values do not show that a cut batch has equal gradients, as behind a gate that starts at zero.
+        return task.iterate(solver, can_shrink=not torch.is_grad_enabled())
 
     def attach(self, task: Task, outcome: Outcome, result: SolverResult) -> Tensor:
         if result.iterations == 0 and task.config.max_iter != 0:  # Without a step there would be no gradient.

@@ -34,8 +34,12 @@ from ..solvers.stopping import StoppingCriteria
 from ..solvers.system import System
 from .jacobian import Jacobian
 
+_VANISHED = 1e-3  # A null part is zero below this many tolerances.
 _PATH_STEPS = 20_000
 _PATH_ELEMENTS = 1 << 28
+UNUSED_AT_THE_SOLUTION = (
+    "the map uses a tensor on the way that it does not use there; branch with torch.where"
+)
 
 
 def capped_tolerance(criteria: StoppingCriteria) -> float:
@@ -71,6 +75,17 @@ class NullSpace:
         limit = self._solve(self._product, _noise(self._jacobian.point), criteria, persists=True).z
         return bool((limit.norm(dim=1) > 3e-4).any())
 
+    def is_rounding(self, w: Tensor, rhs: Tensor) -> bool:
+        """Whether `w`, the null part of `rhs`, is only what is left of terms that cancel. To be small beside
+        `rhs` is not enough: that may be large in entries that have no part in the null space."""
+        tolerance = self._criteria.tolerance
+        length, size = w.norm(dim=1), rhs.norm(dim=1)
+        if not (length <= 10 * tolerance * size).all():
+            return False
+        rough = replace(self._criteria, tol=1e-2, relative=True)
+        uncancelled = self._solve(self._product, rhs * _noise(rhs), rough).z.norm(dim=1)
+        return bool((length <= slack_of(self._criteria) * uncancelled + _VANISHED * tolerance * size).all())
+
     def split(self, rhs: Tensor) -> tuple[Outcome, Tensor] | None:
         """The solve for v, and w, with v + w = rhs + Jᵀv, if w is not zero and the gradient exists."""
         tolerance = self._criteria.tolerance
@@ -78,16 +93,15 @@ class NullSpace:
         limit = self._solve(self._product, rhs, replace(self._criteria, relative=True))
         w = limit.z
         length = w.norm(dim=1, keepdim=True)
-        if not limit.record.converged or not (length > 1e-3 * tolerance * size).any():
+        if not limit.record.converged or not (length > _VANISHED * tolerance * size).any():
             return None
-        if (
-            self._jacobian.batchable
-        ):  # Beneath `torch.func`, neither the parameters nor the path can be reached.
-            if (length > 10 * tolerance * size).any():
+        # Beneath `torch.func`, neither the parameters nor the path can be reached.
+        if self._jacobian.batchable:
+            if not self.is_rounding(w, rhs):
                 return None
         elif not reaches_no_parameter(self._jacobian, w, slack_of(self._criteria)):
             return None
-        direction = torch.where(length > 1e-3 * tolerance * size, w / length, 0)
+        direction = torch.where(length > _VANISHED * tolerance * size, w / length, 0)
 
         def projected(v: Tensor) -> Tensor:
             return v - direction * (direction * v).sum(1, keepdim=True)
@@ -113,9 +127,10 @@ class NullSpace:
         persists: bool = False,
     ) -> Outcome:
         problem = Problem(lambda v: product(v) + offset, start, linear=product, trusted=True)
-        # Entries that go to zero need not be followed down, so a row is one block.
-        layout = Layout(start, 1, self._layout.with_rows(len(start)).sample_index)
-        layout.set_eps(self._layout.eps)
+        layout = self._layout.with_rows(len(start))
+        if not isinstance(offset, Tensor):  # Entries that go to zero need not be followed down.
+            layout = Layout(start, 1, layout.sample_index)
+            layout.set_eps(self._layout.eps)
         return iterate(
             System(problem, layout), "auto", self._config, criteria, first_attempt_only=not persists
         )
@@ -145,16 +160,20 @@ class Path:
         slack = slack_of(criteria)
         is_recording = torch.is_grad_enabled()
         with self.preserving(), full_precision(w.device), torch.no_grad():
-            router = GradientRouter(recorded, self.record(recorded.point))
-            if not router.is_same_map:
-                raise _refusal("the map has changed since the forward pass", w)
+            again = self.record(recorded.point)
+            router = GradientRouter(recorded, again)
+            if not (router.is_same_map and _have_same_gradients(recorded, again)):
+                raise refusal("the map has changed since the forward pass; pass what changes in args", w)
             first = self.record(self.start)
             if self._conserves(first, w, slack) and self._conserves(self.record(first.output), w, slack):
                 return w
             if is_recording:
-                raise _refusal("that gives first derivatives only", w)
+                raise refusal("that gives first derivatives only", w)
             for z in reversed(self._states(recorded.point.detach(), criteria, w)):
-                through = router.pull_back(self.record(z), self.damping * w)
+                step = self.record(z)
+                if not router.reaches_all_of(step):
+                    raise refusal(UNUSED_AT_THE_SOLUTION, w)
+                through = router.pull_back(step, self.damping * w)
                 w = (1 - self.damping) * w + (0 if through is None else through)
         router.deliver()
         return w
@@ -164,7 +183,7 @@ class Path:
 
     def _conserves(self, evaluation: Evaluation, w: Tensor, slack: float) -> bool:
         change = pullback(evaluation.output, evaluation.point)(w) - w
-        is_kept = bool((change.norm(dim=1) <= slack * w.norm(dim=1)).all())
+        is_kept = bool((change.abs() <= slack * _entry_sizes(w)).all())
         return is_kept and reaches_no_parameter(Jacobian(*evaluation), w, slack)
 
     def _states(self, solution: Tensor, criteria: StoppingCriteria, w: Tensor) -> list[Tensor]:
@@ -181,7 +200,7 @@ class Path:
             take(4)
             is_at_rest = (states[-1] - states[-5]).norm() <= usual_noise(criteria.eps) * solution.norm()
             if is_at_rest or len(states) > most:
-                raise _refusal(f"{len(states) - 1} plain steps did not reach this solution", w)
+                raise refusal(f"{len(states) - 1} plain steps did not reach this solution", w)
         take(len(states))
         return states
 
@@ -193,23 +212,44 @@ def reaches_no_parameter(jacobian: Jacobian, w: Tensor, slack: float) -> bool:
     comparison is with the start.
     """
     leaves = list(leaves_of(jacobian.output, jacobian.point))
-    reference = _noise(w) * w.norm(dim=1, keepdim=True).max() / w.shape[1] ** 0.5
-
-    def norms(point: Tensor, output: Tensor, v: Tensor) -> Tensor:
-        with point.register_hook(lambda grad: None if grad is None else torch.zeros_like(grad)):
-            grads = torch.autograd.grad(output, leaves, v, retain_graph=True, materialize_grads=True)
-        return torch.stack([grad.norm().to(w) for grad in grads])
-
     if not leaves:
         return True
-    found, typical = (norms(jacobian.point, jacobian.output, v) for v in (w, reference))
+    reference = _noise(w) * _entry_sizes(w)
+
+    def norms(evaluation: Evaluation, v: Tensor) -> Tensor:
+        return torch.stack([grad.norm().to(w) for grad in _leaf_gradients(evaluation, leaves, v)])
+
+    found, typical = (norms(Evaluation(jacobian.point, jacobian.output), v) for v in (w, reference))
     if (path := jacobian.path) and not (found <= slack * typical).all():
         with path.preserving():
-            typical = typical.maximum(norms(*path.record(path.start), reference))
+            typical = typical.maximum(norms(path.record(path.start), reference))
     return bool((found <= slack * typical).all())
 
 
-def _refusal(reason: str, w: Tensor) -> ConvergenceError:
+def _entry_sizes(w: Tensor) -> Tensor:
+    """Each entry's own size, but no less than what the largest could leave in it."""
+    return w.abs() + 1e-3 * w.abs().max()
+
+
+def _have_same_gradients(first: Evaluation, second: Evaluation) -> bool:
+    """A closure over `rates[i]` keeps its value and its tensors if `i` moves on to an equal rate."""
+    leaves = list(leaves_of(first.output, first.point))
+    v = _noise(first.output)
+    gradients = (_leaf_gradients(each, leaves, v) if leaves else () for each in (first, second))
+    return all(
+        (a - b).abs().max() <= 0.1 * a.abs().max() for a, b in zip(*gradients, strict=True) if a.numel()
+    )
+
+
+def _leaf_gradients(evaluation: Evaluation, leaves: list[Tensor], v: Tensor) -> tuple[Tensor, ...]:
+    point, output = evaluation
+    with point.register_hook(lambda grad: None if grad is None else torch.zeros_like(grad)):
+        # A tensor on the way that has `retain_grad` adds up what passes, so the opposite passes too.
+        torch.autograd.grad(output, leaves, -v, retain_graph=True, allow_unused=True)
+        return torch.autograd.grad(output, leaves, v, retain_graph=True, materialize_grads=True)
+
+
+def refusal(reason: str, w: Tensor) -> ConvergenceError:
     message = (
         "The backward solve found that the solution is not isolated, and that the loss depends on the way "
         f"to it. The gradient then needs the steps again, but {reason}. Use backward_mode='unrolled'."

@@ -459,6 +459,8 @@ class _HaltingRun(_Run):
 
     def _hand_in(self) -> None:
         self.solve.z = self._merged(self.best)
+        if not self.system.is_repeatable:
+            self.solve.codes[:] = UNREPEATABLE
 
 
 @np.errstate(all="ignore")

@@ -103,8 +103,8 @@ class StatePool:
         """The next `count` samples, or all that are left, in pieces."""
         pieces = []
         while count:
-            if self._waiting is None:
-                self._waiting = next(self._batches, None)
+            if self._waiting is None:  # Copied, because a loader may refill one buffer.
+                self._waiting = pytree.tree_map_only(Tensor, torch.clone, next(self._batches, None))
             if self._waiting is None:
                 break
             available = _count_rows("A batch", self._waiting)

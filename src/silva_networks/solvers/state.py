@@ -213,7 +213,7 @@ class Layout:
 
 
 def to_host(values: Tensor) -> Floats:
-    return values.numpy(force=True).astype(np.float64)
+    return values.detach().cpu().numpy().astype(np.float64)
 
 
 def _norm(blocks: Tensor) -> Tensor:

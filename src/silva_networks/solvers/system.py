@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +28,7 @@ class System:
         can_shrink: Whether finished rows may stop taking steps.
         can_cut: Whether they may also be left out of the map's input.
         evaluations: Calls so far.
+        is_repeatable: False once `release` has seen the map give two values at one state.
         recent: The latest two iterates that were stepped from, each with its step.
         is_indirect: The steps are not the map's, so a convergence check costs an evaluation of its own.
         records: Set this to have autograd record the check that is expected to be the last, since the
@@ -51,6 +51,7 @@ class System:
         driver = iteration or Iteration(problem.map, problem.start, problem.args, compiled=problem.compiled)
         self.start = layout.pack(driver.start)
         self.evaluations = 0
+        self.is_repeatable = True
         self.recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=2)
         self.records: bool | None = None
         self.recorded: Evaluation | None = None
@@ -90,10 +91,9 @@ class System:
         step = self._compiled or self._step
         args = self._step_args
         state = step(state, *args)  # Whatever the step keeps for later is made outside inference mode.
-        # That mode makes each operation's call cheaper. A user's map may not expect it.
-        with (
-            torch.inference_mode() if self.problem.trusted and not torch.is_grad_enabled() else nullcontext()
-        ):
+        # That mode makes each operation's call cheaper. A user's map or another device may not expect it.
+        can_infer = self.problem.trusted and x.is_cpu and not torch.is_grad_enabled()
+        with torch.inference_mode() if can_infer else nullcontext():
             for _ in range(times - 2):
                 state = step(state, *args)
         self.evaluations += times - 1
@@ -197,22 +197,23 @@ class System:
         return x[index]
 
     def release(self, rows: Indices, x: Tensor) -> Tensor:
-        """As `restrict`, for a halting rule, which cuts the batch too often to check each cut in full."""
+        """As `restrict`, for a halting rule, which cuts the batch too often to check each cut."""
         if self.can_cut and len(x) == self.layout.rows:
-            leaving = np.setdiff1d(np.arange(len(x)), rows)
-            self.can_cut = self._are_independent(torch.tensor([leaving[0], rows[-1]], device=x.device), x)
+            self._check_independence(torch.as_tensor(rows, device=x.device), x)
         return self.restrict(rows, x)
 
-    @torch.no_grad()
-    def _are_independent(self, pair: Tensor, x: Tensor) -> bool:
-        """Whether two rows repeat their last step without the batch, and one takes its next without the
-        other. The first test alone would pass for many a coupled map at a start of zeros."""
-        before, after = self.recent[-1]
-        args = _select(self._step_args, pair, len(x))
-        if not self._reproduces(before[pair], after[pair], args):
-            return False
-        together = self._call(self._step, x[pair], args)
-        return self._reproduces(x[pair[1:]], together[1:], _select(self._step_args, pair[1:], len(x)))
+    def _check_independence(self, staying: Tensor, x: Tensor) -> None:
+        """Takes the next step twice: in the whole batch, and without the first row. That moves every other
+        row up, which shows a map that finds a sample's data by its position, as `cache[: len(z)]` does."""
+        # The rows that leave step back, since they may have halted outside the map's domain.
+        point = self.recent[-1][0].index_copy(0, staying, x[staying])
+        step = self._call(self._step, point, self._step_args)
+        moved_up = _select(self._step_args, torch.arange(1, len(x)), len(x))
+        self.can_cut = self._reproduces(point[1:], step[1:], moved_up)
+        if self.can_cut:
+            self.recent.append((x, step))
+        else:
+            self.is_repeatable = self._reproduces(point, step, self._step_args)
 
     def _reproduces(self, x: Tensor, fx: Tensor, args: tuple[Any, ...]) -> bool:
         # A map may capture a whole-batch tensor or couple samples; then it fails or differs here.
@@ -242,7 +243,14 @@ class System:
         if self._held is None:
             return self.layout.pack(function(self.layout.unpack(x), *args))
         index, whole = self._held
-        return self.layout.pack(function(self.layout.unpack(whole.index_copy(0, index, x)), *args))[index]
+        on_rows = self.layout.on_rows(function, args)
+        state = whole.index_copy(0, index, x)
+        output = on_rows(state)
+        if output.requires_grad and not (is_finite := output.isfinite().all(1, True)).all():
+            # A held row outside the map's domain would put NaN into the weights' gradients.
+            without = on_rows(torch.where(is_finite, state, self.start))
+            output = without if torch.equal(without[index], output[index]) else output
+        return output[index]
 
 
 def nan_if_refused(function: Product, x: Tensor) -> Tensor:
