@@ -55,7 +55,10 @@ class GradientMode:
             nonlocal is_inspected
             task.problem = replace(task.problem, start=task.layout.unpack(start), amplification=amplification)
             if not is_inspected:  # Only once, so that a second run has the same dropout masks.
-                task.inspect()
+                # One solve of a sequence shows that its map repeats itself, with autograd as it is now.
+                verifies = amplification is None or warm_start._verified_with is not torch.is_grad_enabled()
+                task.inspect(verifies=verifies)
+                warm_start._verified_with = torch.is_grad_enabled() if task.repeats_plainly else None
                 is_inspected = True
             return self._iterate_inspected(task)
 

@@ -153,7 +153,8 @@ def steps_to_check(system: System, monitor: Monitor, x: Tensor, taken: int) -> i
         return 1
     if taken == 0 or monitor.remaining == math.inf:
         return max(_FIRST_CHECK, taken // 4)
-    if system.is_small(x):  # Then it is better to overshoot than to check twice.
+    # Then it is better to overshoot than to check twice. A warm solve is so short that its rate holds.
+    if system.is_small(x) and not (system.problem.amplification and monitor.remaining < _FIRST_CHECK):
         return math.ceil(min(1.05 * monitor.remaining + 0.5, 6 * taken, 24 + taken // 8))
     if system.problem.cost in ("moderate", "expensive"):
         return math.ceil(min(monitor.remaining, 2 * taken, max(16, taken // 3)))

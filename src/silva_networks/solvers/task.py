@@ -94,6 +94,11 @@ class Task:
     def differentiates(self) -> bool:
         return self.transforms.differentiates if self.transforms else torch.is_grad_enabled()
 
+    @property
+    def repeats_plainly(self) -> bool:
+        """Whether `inspect` saw no value change, between calls or with autograd."""
+        return self._repeats and not (self.freezer and self.freezer.needs_autograd)
+
     def inspect(self, tracks_steps: bool = False, verifies: bool = True) -> None:
         """Calls a user's map to learn its side effects and its precision.
 
@@ -118,8 +123,8 @@ class Task:
         self._calls = 1
         if transformed:
             self.transforms = Transforms(first + start)
-        elif self.problem.halt:  # Copying each output costs less than the calls that would show a need to.
-            freezer.reuses_output = True
+        elif self.problem.halt or (self.warm_start and not verifies):
+            freezer.reuses_output = True  # Copying costs less than the calls that would show a need to.
             self._first_steps = [(start, self._first_steps[0][1].clone())]
         elif verifies and not self._compiler_vouches(freezer):
             with unhooked():

@@ -60,6 +60,7 @@ class WarmStart:
 
     def reset(self) -> None:
         """Forgets everything, for a new sequence. A change of the state's shape does so by itself."""
+        self._verified_with: bool | None = None  # Whether autograd was on when the map passed its checks.
         self._forward = Series(self.history)
         self._backward = [Series(self.history) for _ in range(_BACKWARD_SOLVES)]
 
