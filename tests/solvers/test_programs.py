@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
-from torch.func import grad, hessian, jacfwd, jacrev, vmap
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 
 from silva_networks import ConvergenceError, ConvergenceWarning, SolverConfig, diagnose, solve_qp
@@ -34,7 +34,7 @@ def by_enumeration(P, q, A, lower, upper):
         )
         z = torch.linalg.solve_ex(matrix, torch.cat((-q, bounds)))[0][: len(q)]
         if ((A @ z >= lower - 1e-9) & (A @ z <= upper + 1e-9)).all():
-            best = min(best, (float(z @ P @ z / 2 + q @ z), z), key=lambda pair: pair[0])
+            best = min(best, ((z @ P @ z / 2 + q @ z).item(), z), key=lambda pair: pair[0])
     return best[1]
 
 
@@ -197,3 +197,77 @@ def test_a_violation_does_not_hide_in_a_huge_solution():
     q = torch.tensor([1, 1, 0, -2]) * columns
     with pytest.raises(ConvergenceError, match="infeasible"):
         solve_qp(torch.zeros(4, 4), q, rows[:, None] * A * columns, lower * rows, upper * rows)
+
+
+def soften(P, q, A, upper, penalty, curvature=0.0):
+    """Az ≤ upper + s, with a price on the slack s ≥ 0."""
+    eye = torch.eye(len(A))
+    rows = torch.cat((torch.cat((A, -eye), 1), torch.cat((0 * A, -eye), 1)))
+    cost = torch.cat((q, penalty * torch.ones(len(A))))
+    return torch.block_diag(P, curvature * eye), cost, rows, None, torch.cat((upper, 0 * upper))
+
+
+@pytest.mark.parametrize("penalty", [1e4, 1e6, 1e10, 1e16])
+@pytest.mark.parametrize("curvature", [0.0, 1.0, 1e8])
+def test_an_exact_penalty_gives_the_hard_programs_solution_and_gradient(penalty, curvature):
+    factor, A, upper = 0.1 * torch.randn(4, 4), torch.randn(5, 4), 0.1 * torch.rand(5)
+    P, q = factor @ factor.T + 1e-3 * torch.eye(4), (0.01 * torch.randn(4)).requires_grad_()
+    exact = by_enumeration(P, q, A, upper - 1e3, upper.requires_grad_())
+    z = solve_qp(*soften(P, q, A, upper, penalty, curvature)).z[:4]
+    assert_close(z, exact, rtol=1e-8, atol=1e-9)
+    assert_close(*(torch.autograd.grad(part.sum(), (q, upper)) for part in (z, exact)), rtol=1e-6, atol=1e-7)
+
+
+def test_huge_forces_that_cancel_hide_no_small_one():
+    """The first two soft constraints contradict each other, so the penalty is constant between them."""
+    A, upper = torch.tensor([[1.0, 1], [-1, -1], [1, 0]]), torch.tensor([-1, -1, 0.25])
+    z = solve_qp(*soften(0.01 * torch.eye(2), torch.tensor([-0.003, -0.002]), A, upper, 1e8)).z
+    assert_close(z[:2], torch.tensor([0.25, 0.2]), rtol=1e-4, atol=0)
+
+
+def test_costs_of_every_size_in_one_linear_program():
+    q = torch.tensor([[-1e-4, 1e12, 0.5, -1], [1e-20, -1e-5, 1e10, -1e25], [1, -1, 1, -1]])
+    result = solve_qp(torch.zeros(4, 4), q, torch.eye(4), 0, 1)
+    assert_close(result.z, (q < 0).double())
+    assert_close(result.dual, -q, rtol=1e-9, atol=0)
+    with pytest.raises(ConvergenceError, match="unbounded"):
+        solve_qp(torch.zeros(2, 2), q[0, :2], torch.eye(2), 0, None)
+
+
+@pytest.mark.parametrize("curvature", [1.0, 0.0])
+def test_transport_whose_marginals_agree_only_to_float32(curvature):
+    def plan(cost, logits):
+        eye, ones = torch.eye(4).to(cost), torch.ones(1, 4).to(cost)
+        A = torch.cat((torch.kron(eye, ones), torch.kron(ones, eye), torch.kron(eye, eye)))
+        marginals = logits.softmax(2).flatten(1)
+        lower, upper = (torch.nn.functional.pad(marginals, (0, 16), value=bound) for bound in (0, INF))
+        return solve_qp(curvature * A[8:], cost, A, lower, upper).z
+
+    inputs = torch.rand(8, 16).float(), torch.randn(8, 2, 4).float()
+    moves = tuple(map(torch.randn_like, inputs))
+    weights = torch.randn(8, 16)
+    ahead, behind = (
+        plan(*(x.double() + h * v.double() for x, v in zip(inputs, moves, strict=True)))
+        for h in (1e-6, -1e-6)
+    )
+    slope = (ahead - behind) / 2e-6
+    assert_close(jvp(plan, inputs, moves)[1].double(), slope, rtol=1e-4, atol=1e-5)
+    z = plan(*(part.requires_grad_() for part in inputs))
+    assert_close(z.double(), (ahead + behind) / 2, rtol=0, atol=3e-7)
+    gradients = torch.autograd.grad((z * weights).sum(), inputs)
+    along = sum((gradient * move).flatten(1).sum(1) for gradient, move in zip(gradients, moves, strict=True))
+    assert_close(along.double(), (slope * weights).sum(1), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("count", [25, 41, 47])
+def test_bounds_that_leave_no_room_in_float32(count):
+    q = torch.randn(3, count).float().requires_grad_()
+    A = torch.cat((torch.ones(1, count), torch.eye(count))).float()
+    lower, upper = (torch.tensor([1] + [bound] * count).float() for bound in (0, 1 / count))
+    z = solve_qp(A[1:], q, A, lower, upper).z
+    assert_close(z, torch.full_like(z, 1 / count), rtol=1e-6, atol=0)
+    assert_close(solve_qp(A[1:].double(), q, A, lower, upper).z.float(), z)
+    assert torch.autograd.grad(z[:, 0].sum(), q)[0].abs().max() < 1e-6
+    with pytest.raises(ConvergenceError, match="infeasible"):
+        solve_qp(A[1:], q, A, lower, upper - 1e-5 * (lower == 0))
+    assert_close(solve_qp(A[1:], q, A[1:], upper[1:].nextafter(upper[0]), upper[1:]).z, z)

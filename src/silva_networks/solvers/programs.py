@@ -100,7 +100,11 @@ def solve_qp(
         plain = Program(*(_lowered(task, part, len(start)) for part in program))
         with task.searching():
             search = ProgramSearch(
-                plain, torch.finfo(dtype).eps, task.config.tol or 1e-10, task.config.max_iter
+                plain,
+                torch.finfo(dtype).eps,
+                _coarsest_eps(A, lower, upper),
+                task.config.tol or 1e-10,
+                task.config.max_iter,
             )
             record = search.run()
         task.problem = replace(task.problem, args=(*task.problem.args[:-1], task.lifted(search.sides)))
@@ -122,6 +126,11 @@ def _optimality(unknowns: Tensor, *operands: Tensor) -> Tensor:
     is_active = sides != 0
     gradient = times(program.P, z) + program.q + times(program.A.mT, dual * is_active)
     return torch.cat((gradient, torch.where(is_active, times(program.A, z) - program.bound(sides), dual)), 1)
+
+
+def _coarsest_eps(*operands: Tensor | float | None) -> float:
+    dtypes = {x.dtype for x in operands if isinstance(x, Tensor) and x.is_floating_point()}
+    return max(torch.finfo(dtype).eps for dtype in dtypes | {torch.float64})
 
 
 def _lowered(task: EquationTask, part: Tensor, samples: int) -> Tensor:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..result import CONVERGED, INFEASIBLE, MAX_ITER, STALLED, UNBOUNDED
-from .kkt import FAINT, NormalEquations, Program, largest, proximal_solver, refine, times
+from ..result import MAX_ITER, STALLED
+from .kkt import FAINT, NormalEquations, Program, proximal_solver, refine, times
 from .progress import Progress, Steps
 
 _FIRST_POLISH = 1e-4  # The error at which the active set is first guessed.
@@ -20,7 +20,7 @@ _POLISH_ROUNDS = 4
 _PATIENCE = 30
 _MOST_STEPS = 300
 _TO_BOUNDARY = 0.995
-_INFEASIBLE = 1e-7  # The least relative violation that is not put down to rounding.
+LOOSEST = 1e-9  # The error that will do once no step lessens it.
 
 
 class _Iterate(NamedTuple):
@@ -110,6 +110,8 @@ class _Barrier:
 class InteriorPoint:
     """Solves scaled programs. `progress.z` holds each solution beside its multipliers.
 
+    A sample stalls if it is not solved, and also if only its large forces are in balance.
+
     Attributes:
         sides: For each constraint 1 if its upper bound is active, −1 if its lower one is, and otherwise 0.
     """
@@ -121,25 +123,6 @@ class InteriorPoint:
         self.sides = torch.zeros_like(program.lower)
 
     def steps(self) -> Steps:
-        yield from self._search()
-        if len(rows := self.progress.rows_with(STALLED)):
-            yield from self._search_rescaled(rows)
-        if len(rows := self.progress.rows_with(STALLED)):
-            program = self._program.take(rows)
-            self.progress.finish(rows[_is_unbounded(program)], UNBOUNDED)
-            self.progress.finish(rows[_is_infeasible(program)], INFEASIBLE)
-        if len(rows := self._doubtful_rows()):
-            self.progress.finish(rows[_is_infeasible(self._program.take(rows))], INFEASIBLE)
-
-    def _doubtful_rows(self) -> Tensor:
-        """Those solved only thanks to z's size. Far enough along a ray, any violation looks like rounding."""
-        _, q, A, lower, upper = self._program
-        values = times(A, self.progress.z[:, : q.shape[1]])
-        allowed = values.clamp(lower, upper)
-        is_violated = ((values - allowed).abs() > _INFEASIBLE * (1 + allowed.abs())).any(1)
-        return (is_violated & (self.progress.codes == CONVERGED)).nonzero()[:, 0]
-
-    def _search(self) -> Steps:
         progress = self.progress
         rows = progress.rows_with(MAX_ITER)
         has_lower = (self._program.lower.isfinite() & (self._program.lower < self._program.upper)).any()
@@ -161,9 +144,10 @@ class InteriorPoint:
                 self._polish(rows, barrier.program, point.z, dual, sides)
                 polish_at = torch.minimum(polish_at, errors / 100)
                 best = progress.errors[rows]
-                is_solved = best <= torch.where(is_stuck, max(self._tol, 1e-9), self._tol)
-                progress.finish(rows[is_stuck], STALLED)
-                progress.finish(rows[is_solved])
+                is_solved = best <= torch.where(is_stuck, max(self._tol, LOOSEST), self._tol)
+                progress.finish(rows[is_stuck | is_solved], STALLED)
+                is_hidden = barrier.program.hides_error(progress.z[rows], max(self._tol, LOOSEST))
+                progress.finish(rows[is_solved & ~is_hidden])
                 staying = (~is_solved & ~is_stuck).nonzero()[:, 0]
                 if not len(staying):
                     return
@@ -174,22 +158,6 @@ class InteriorPoint:
                 )
             yield
             point = barrier.step(point)
-
-    def _search_rescaled(self, rows: Tensor) -> Steps:
-        """Starts again, supposing that the solution is as large as the largest bound."""
-        P, q, A, lower, upper = self._program.take(rows)
-        size = largest(lower.nan_to_num(0, 0, 0), upper.nan_to_num(0, 0, 0))[:, None].clamp_min(1)
-        price = largest(size * P.diagonal(dim1=1, dim2=2), q)[:, None].clamp_min(1)
-        program = Program(P * (size / price)[:, None], q / price, A, lower / size, upper / size)
-        again = InteriorPoint(program, self._tol)
-        self.progress.finish(rows, MAX_ITER)
-        yield from again._search()
-        units = torch.cat((size.expand_as(q), price.expand_as(lower)), 1)
-        solved = again.progress.rows_with(CONVERGED)
-        self.progress.note(rows[solved], (again.progress.z * units)[solved], again.progress.errors[solved])
-        self.sides[rows[solved]] = again.sides[solved]
-        self.progress.finish(rows, STALLED)
-        self.progress.finish(rows[solved])
 
     def _polish(self, rows: Tensor, program: Program, z: Tensor, dual: Tensor, sides: Tensor) -> None:
         """Solves with the guessed constraints as equalities, and corrects the guess a few times."""
@@ -215,31 +183,3 @@ class InteriorPoint:
         better = (errors < self.progress.errors[rows]).nonzero()[:, 0]
         self.progress.note(rows[better], torch.cat((z, dual), 1)[better], errors[better])
         self.sides[rows[better]] = sides[better]
-
-
-def _solve_auxiliary(program: Program) -> Tensor:
-    """The solution of a program that always has one, or NaN if it was not found."""
-    method = InteriorPoint(program, 1e-10)
-    method.progress.run(method._search(), "")
-    return method.progress.z[:, : program.q.shape[1]].where(method.progress.errors[:, None] < 1e-6, torch.nan)
-
-
-def _is_infeasible(program: Program) -> Tensor:
-    """Whether the least shift of the bounds that admits some z is more than rounding."""
-    _, q, A, lower, upper = program
-    is_shift = torch.cat((torch.zeros_like(q), torch.ones_like(lower)), 1)
-    shifted = torch.cat((A, torch.diag_embed(torch.ones_like(lower))), 2)
-    solution = _solve_auxiliary(Program(torch.diag_embed(is_shift), 0 * is_shift, shifted, lower, upper))
-    return largest(solution * is_shift) > _INFEASIBLE * (1 + largest(solution))
-
-
-def _is_unbounded(program: Program) -> Tensor:
-    """Whether the cost falls along some direction that P does not curve and no bound stops."""
-    P, q, A, lower, upper = program
-    flat = P / torch.linalg.vector_norm(P, dim=2, keepdim=True).clamp_min(1e-300)
-    cone = (torch.cat((bound.where(bound.isinf(), 0), 0 * q), 1) for bound in (lower, upper))
-    slope = q / largest(q)[:, None].clamp_min(1e-300)
-    direction = _solve_auxiliary(
-        Program(torch.diag_embed(torch.ones_like(q)), slope, torch.cat((A, flat), 1), *cone)
-    )
-    return largest(direction) > 1e-5

@@ -102,6 +102,24 @@ class Program(NamedTuple):
         )
         return largest(*errors).nan_to_num(torch.inf, torch.inf)
 
+    def hides_error(self, unknowns: Tensor, tol: float, precision: float = 16 * _ROUNDING) -> Tensor:
+        """Whether a variable whose own cost is `FAINT` beside the largest force is out of balance, by more
+        than `tol` of that cost and `precision` of the forces on it. `unknowns` is z beside its dual."""
+        z, dual = unknowns.tensor_split([self.q.shape[1]], 1)
+        dual = dual * self.is_held(z, dual)
+        costs = self.q.abs() + times(self.P.abs(), z.abs().clamp_min(FAINT * largest(z)[:, None]))
+        forces = costs + times(self.A.abs().mT, dual.abs())
+        # A variable that costs nothing can pass on the force of any other.
+        costs = costs.where(costs > 0, costs.where(costs > 0, torch.inf).amin(1, True))
+        gradient = times(self.P, z) + self.q + times(self.A.mT, dual)
+        is_faint = costs < FAINT * largest(forces)[:, None]
+        return (is_faint & (gradient.abs() > tol * costs + precision * forces)).any(1)
+
+    def is_held(self, z: Tensor, dual: Tensor) -> Tensor:
+        """Which constraints of a scaled program are at the bound that their multiplier pushes against."""
+        distance = (times(self.A, z) - self.bound(dual)).abs()
+        return (dual != 0) & (distance <= 1e-7 * (1 + times(self.A.abs(), z.abs())))
+
 
 class Scaling(NamedTuple):
     """z = variables · z̃, and the constraints and the cost are multiplied by the other two."""
@@ -128,6 +146,11 @@ class Scaling(NamedTuple):
         size = _expected_size(constraints * program.lower, constraints * program.upper, slope / curvature)
         cost = _reciprocal(torch.maximum(curvature * size**2, slope * size))
         return Scaling(variables * size, constraints / size, cost)
+
+    def by_curvature(self, program: Program) -> Scaling:
+        """With P near 1, however large q is. The matrix of the optimality conditions does not contain q."""
+        curvature = (program.P.diagonal(dim1=1, dim2=2) * self.variables.square()).amax(1, True)
+        return self._replace(cost=torch.where(curvature > 0, 1 / curvature, self.cost))
 
     def apply(self, program: Program) -> Program:
         variables, constraints, cost = self

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from ...gradients.jacobian import Jacobian
-from ..result import CONVERGED, INFEASIBLE, MAX_ITER, SINGULAR, SolveRecord
-from .interior import InteriorPoint
+from ..result import CONVERGED, INFEASIBLE, MAX_ITER, SINGULAR, STALLED, SolveRecord
 from .kkt import Program, Scaling, Solve, largest, proximal_solver, refine, times
+from .passes import Passes
 from .progress import Progress, Steps
 from .projection import Projection
 
 # A bound beyond this mostly means none, as 1e20 does. As the solution's scale it would drown the others.
 _FAR = 1e8
+_ROUNDINGS = 4  # How many the data may have been through, as in a softmax.
 
 
 class ProgramSearch:
@@ -23,6 +24,7 @@ class ProgramSearch:
 
     Args:
         eps: The precision of the operands as they were given, by which P may fall short of convex.
+        constraint_eps: That of the coarsest of A and the bounds, by which they may contradict each other.
 
     Attributes:
         progress: Its `z` holds each solution beside its multipliers.
@@ -31,7 +33,9 @@ class ProgramSearch:
 
     is_singular = False
 
-    def __init__(self, program: Program, eps: float, tol: float, budget: int | None) -> None:
+    def __init__(
+        self, program: Program, eps: float, constraint_eps: float, tol: float, budget: int | None
+    ) -> None:
         _check_values(program)
         factor, failed = torch.linalg.cholesky_ex(program.P.mT)
         # Rounding often lets a singular P be factored, with a pivot that is tiny beside its diagonal entry.
@@ -42,6 +46,7 @@ class ProgramSearch:
         self._projection = Projection(program, factor) if is_definite and not failed.any() else None
         self._program = program
         self._tol = tol
+        self._slack = _ROUNDINGS * constraint_eps
         self.sides = torch.zeros_like(program.lower)
         self.progress = Progress(torch.cat((torch.zeros_like(program.q), self.sides), 1), budget)
         self._hard = self.sides.new_empty(0, dtype=torch.long)
@@ -57,7 +62,11 @@ class ProgramSearch:
         if self._projection:
             yield from self._projection.steps(progress, self.sides, self._tol)
         _, _, _, lower, upper = self._program
-        progress.finish(~(upper - lower >= 0).all(1), INFEASIBLE)
+        if not (upper - lower >= 0).all():
+            progress.finish(
+                ~(upper - lower >= -self._slack * lower.abs().minimum(upper.abs())).all(1), INFEASIBLE
+            )
+            self._program = self._program._replace(lower=lower.minimum(upper))
         self._hard = rows = progress.rows_with(MAX_ITER)
         if not len(rows):
             return
@@ -74,20 +83,20 @@ class ProgramSearch:
             upper=program.upper.masked_fill(program.upper > limit, torch.inf),
         )
         self._scaling = Scaling.of(relaxed)
-        self._scaled = self._scaling.apply(relaxed)
-        method = InteriorPoint(self._scaled, self._tol)
+        method = Passes(self._scaling.apply(relaxed), self._tol, self._slack)
         for _ in method.steps():
-            self._adopt(method, program, relaxed)
+            codes = method.progress.codes  # Another pass may yet solve those that have stalled.
+            self._adopt(method, codes.masked_fill(codes == STALLED, MAX_ITER), program, relaxed)
             yield
-        self._adopt(method, program, relaxed)
+        self._adopt(method, method.progress.codes, program, relaxed)
         self.progress.evaluations += method.progress.evaluations
 
-    def _adopt(self, method: InteriorPoint, program: Program, relaxed: Program) -> None:
+    def _adopt(self, method: Passes, codes: Tensor, program: Program, relaxed: Program) -> None:
         rows = self._hard
         found = method.progress
         unknowns = found.z * self._scaling.unknowns
         self.progress.note(rows, unknowns, found.errors)
-        codes = found.codes.masked_fill(_needs_bounds(program, relaxed, unknowns, found.codes), MAX_ITER)
+        codes = codes.masked_fill(_needs_bounds(program, relaxed, unknowns, codes), MAX_ITER)
         is_new = codes != self.progress.codes[rows]
         self.progress.finish(rows[is_new], codes[is_new])
         # An equality counts as the bound that its multiplier pushes against.
@@ -105,7 +114,8 @@ class ProgramSearch:
     ) -> Steps:
         progress.z, progress.errors = self._solve(rhs)
         progress.finish(slice(None))
-        progress.finish(~(progress.errors < 1e-7), SINGULAR)
+        # Where constraints repeat each other, changes of their bounds agree only to rounding too.
+        progress.finish(~(progress.errors < max(1e-7, min(4 * self._slack, 1e-5))), SINGULAR)
         yield from ()
 
     def _solve(self, rhs: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,18 +125,22 @@ class ProgramSearch:
         solution = torch.cat(self._projection.solve(a, b), 1) if self._projection else torch.zeros_like(rhs)
         residuals = torch.zeros_like(rhs[:, 0])
         if len(rows := self._hard):
-            units = self._scaling.unknowns
-            scaled = (rhs[rows] * units * self._scaling.cost).tensor_split([variables], 1)
+            scaling, program, proximal = self._face
+            scaled = (rhs[rows] * scaling.unknowns * scaling.cost).tensor_split([variables], 1)
             *parts, residuals[rows] = refine(
-                self._scaled, self.sides[rows] != 0, self._proximal, *scaled, *map(torch.zeros_like, scaled)
+                program, self.sides[rows] != 0, proximal, *scaled, *map(torch.zeros_like, scaled)
             )
-            solution[rows] = torch.cat(parts, 1) * units
+            solution[rows] = torch.cat(parts, 1) * scaling.unknowns
         solution[:, variables:] += b * (self.sides == 0)
         return solution, residuals
 
     @cached_property
-    def _proximal(self) -> Solve:
-        return proximal_solver(self._scaled, self.sides[self._hard] != 0)
+    def _face(self) -> tuple[Scaling, Program, Solve]:
+        """What solves on the active constraints of the samples that needed interior points."""
+        program = self._program.take(self._hard)
+        scaling = self._scaling.by_curvature(program)
+        scaled = scaling.apply(program)
+        return scaling, scaled, proximal_solver(scaled, self.sides[self._hard] != 0)
 
 
 def _needs_bounds(program: Program, relaxed: Program, unknowns: Tensor, codes: Tensor) -> Tensor:
