@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy.integrate import solve_ivp
+from scipy.integrate import quad, solve_ivp
 from torch.testing import assert_close
 
 from silva_networks import ConvergenceError, SILVAImplicitDAEStep
@@ -217,3 +217,73 @@ def test_failures_name_the_sample_and_the_time():
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         integrate([[1.0]], dynamics=lambda y, z: y, **{"times": [0, 1.0]} | options)
+
+
+# y(5), where ẏ = −y + cos 5t from 0.
+RESPONSE = (math.cos(25) + 5 * math.sin(25) - math.exp(-5)) / 26
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "forcing",
+    [
+        lambda p, wave: 1e-9 * p[0] * wave + torch.zeros(2).to(p),
+        lambda p, wave: 1e-9 * p[0] * wave + 1e8 * p[1].expand(2),
+        lambda p, wave: torch.stack((1e-9 * p[0] * wave, p[0])),
+    ],
+    ids=["alone", "beside a strong parameter", "beside a strong equation"],
+)
+def test_a_faint_derivative_at_rest(forcing, dtype):
+    p = torch.zeros(2, dtype=dtype, requires_grad=True)
+    start = torch.zeros(1, 2, dtype=dtype, requires_grad=True)
+    y = integrate(
+        start, [0, 5.0], lambda t, y, z: forcing(p, (5 * t).cos()) - y, time_dependent=True, rtol=1e-3
+    )
+    assert 1e9 * torch.autograd.grad(y[-1, 0, 0], p)[0][0].item() == pytest.approx(RESPONSE, rel=1e-3)
+
+
+def test_a_faint_coupling_at_rest():
+    start = torch.zeros(1, 2, requires_grad=True)
+    dynamics = lambda t, y, z: torch.stack((1e-9 * y[1] * (5 * t).cos() - y[0], 0 * t))  # noqa: E731
+    y = integrate(start, [0, 5.0], dynamics, time_dependent=True, rtol=1e-3)
+    assert 1e9 * torch.autograd.grad(y[-1, 0, 0], start)[0][0, 1].item() == pytest.approx(RESPONSE, rel=1e-3)
+
+
+def test_a_faint_derivative_through_a_constraint_that_is_switched_on():
+    p = torch.zeros(1, requires_grad=True)
+
+    def constraint(t, y, z):
+        return 1e5 * (z - 1e-9 * p * (t > 3) * (5 * t).cos())
+
+    u = integrate([[0.0]], [0, 5.0], lambda t, y, z: z, constraint, [[0.0]], time_dependent=True, rtol=1e-4)
+    exact = (math.sin(25) - math.sin(15)) / 5
+    assert 1e9 * torch.autograd.grad(u[-1, 0, 0], p)[0].item() == pytest.approx(exact, rel=1e-3)
+
+
+@pytest.mark.parametrize("by_start", [False, True])
+def test_second_derivatives_at_rest(by_start):
+    p = torch.zeros(1, 1, requires_grad=True)
+
+    def dynamics(t, y, z):
+        return y**2 * (5 * t).cos() if by_start else p[0] ** 2 * (5 * t).cos() - y
+
+    y = integrate(p if by_start else [[0.0]], [0, 5.0], dynamics, time_dependent=True, rtol=1e-3)
+    (first,) = torch.autograd.grad(y[-1], p, create_graph=True)
+    exact = 2 * math.sin(25) / 5 if by_start else 2 * RESPONSE
+    assert torch.autograd.grad(first, p)[0].item() == pytest.approx(exact, rel=1e-3)
+
+
+@pytest.mark.parametrize("rate", [2.0, 2e4])
+def test_a_derivative_that_is_all_rounding_does_not_stall_the_steps(rate):
+    p = torch.tensor(rate, requires_grad=True)
+    dynamics = lambda t, y, z: p * ((1 + t) * (1 - 2 * y) - y - t * y)  # noqa: E731
+    y = integrate([[1 / 3]], [0, 5.0], dynamics, time_dependent=True, rtol=1e-5, max_steps=100)
+    assert torch.autograd.grad(y[-1], p)[0].abs() < 1e-14
+
+
+def test_an_infinite_second_derivative_does_not_stall_the_steps():
+    """The time to get from −1 to 1 is 2∫dy / (p + y^1.5) over (0, 1)."""
+    p = torch.tensor(1.0, requires_grad=True)
+    time, slope = (2 * quad(lambda y, k=k: (1 + y**1.5) ** -k, 0, 1)[0] for k in (1, 2))
+    y = integrate([[-1.0]], [0, time], lambda y, z: p + y.abs() ** 1.5, rtol=1e-4)
+    assert torch.autograd.grad(y[-1], p)[0].item() == pytest.approx(2 * slope, rel=1e-3)

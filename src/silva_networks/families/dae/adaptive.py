@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...operators.stepping import raise_if_lost
-from ...solvers.equations.jacobians import probes
+from ...solvers.equations.jacobians import Linearization, probes
 from ...solvers.products import Product
 from .equations import Field
 from .radau import MOST_GROWTH, Guess, Radau, Tolerance, Track, Trial
-from .sensitivity import Sensitivity
+from .sensitivity import Sensitivity, Survey, linearized
 from .tableaus import Tableau
 
 _SAFETY = 0.8
@@ -35,6 +36,7 @@ class Step(NamedTuple):
     target: Tensor
     lands: Tensor
     h: Tensor
+    stage_times: Tensor
     stages: Tensor
 
 
@@ -50,7 +52,8 @@ class _Samples:
         ideal: The length at which that step would have just met the tolerance.
         tries: Steps tried since the last time was reached.
         setbacks: Steps refused since the last one that was accepted.
-        peak: The largest that the derivative in `tangent` has been.
+        tangents: Derivatives of the solution: one for each forcing, and then one by the start.
+        peaks: The largest that each has been.
     """
 
     rows: Tensor
@@ -63,15 +66,15 @@ class _Samples:
     tries: Tensor
     setbacks: Tensor
     was_slow: Tensor
-    peak: Tensor
     state: Track
-    tangent: Track | None = None
+    tangents: tuple[Track, ...] = ()
+    peaks: tuple[Tensor, ...] = ()
 
     def select(self, kept: Tensor) -> _Samples:
         def cut(part: Any) -> Any:
             if isinstance(part, Track):
                 return Track(cut(part.value), cut(part.taylor))
-            return None if part is None else part[..., kept]
+            return tuple(map(cut, part)) if isinstance(part, tuple) else part[..., kept]
 
         return _Samples(*map(cut, vars(self).values()))
 
@@ -81,7 +84,7 @@ class Integrator:
 
     Attributes:
         states: The solution, (times, batch, width), once `run` has returned.
-        steps: The steps that were accepted, if `follow` was called.
+        steps: The steps that were accepted, if it `keeps_steps`.
     """
 
     def __init__(
@@ -93,9 +96,11 @@ class Integrator:
         times: Tensor,
         tolerance: Tolerance,
         solve_stages: StageSolver,
+        keeps_steps: bool,
     ) -> None:
         self.states = start.repeat(len(times), 1, 1)
         self.steps: list[Step] = []
+        self._keeps_steps = keeps_steps
         self._field = field
         self._split = split
         self._times = times
@@ -114,19 +119,35 @@ class Integrator:
         zeros = torch.zeros_like(rows)
         t = times[0].repeat(len(start))
         state = self._track(start, slope, h)
-        self._samples = _Samples(
-            rows, zeros + 1, t, h, h, h, h * torch.nan, zeros, zeros, zeros > 0, 0 * h, state
-        )
+        self._samples = _Samples(rows, zeros + 1, t, h, h, h, h * torch.nan, zeros, zeros, zeros > 0, state)
+
+    def survey(self) -> Survey:
+        """The steps that `run` kept."""
+        steps = Step(*map(torch.cat, zip(*self.steps, strict=True)))
+        rates = torch.zeros_like(self.states[0].T)
+        rates[: self._split] = 1 / self._span
+        points = steps.stages.permute(2, 1, 0).contiguous()
+        return Survey(self._at(steps.stage_times.T), points, steps.rows, rates[:, None])
 
     def follow(self, sensitivity: Sensitivity, moves_start: bool) -> None:
-        """Keeps the steps, and makes them short enough for the derivatives too."""
+        """Makes the steps short enough for the derivatives too."""
         samples = self._samples
-        start = self.states[0]
-        sizes = self._tolerance.at(start.T.abs()).T / self._tolerance.rtol
-        direction = sizes * probes(1, start)[0] * moves_start
-        slope = sensitivity.at(self._at(samples.t[None]), start.T[:, None])(direction.T[:, None])[:, 0].T
-        samples.tangent = self._track(direction, slope, samples.previous)
-        samples.peak = direction.T.abs()
+        start = self.states[0].T
+        function = self._at(samples.t[None])
+        slopes = sensitivity.forcings(function, start[:, None], samples.rows)
+        values = [torch.zeros_like(start)] * len(slopes)
+        # A forcing moves z at once, however short the step.
+        peak = sensitivity.units[:, 0].clone()
+        peak[: self._split] = 0
+        samples.peaks = (peak,) * len(slopes)
+        if moves_start:
+            values.append(self._tolerance.at(start.abs()) / self._tolerance.rtol * probes(2, start.T)[0].T)
+            slopes.append(linearized(Linearization(function, start[:, None]).jvp, 0)(values[-1][:, None]))
+            samples.peaks += (values[-1].abs(),)
+        samples.tangents = tuple(
+            self._track(value.T, slope[:, 0].T, samples.previous)
+            for value, slope in zip(values, slopes, strict=True)
+        )
         self._sensitivity = sensitivity
 
     def run(self, max_steps: int) -> None:
@@ -150,11 +171,11 @@ class Integrator:
         trial = self._attempt(guess, stage_times)
         accepted = trial.converged & (trial.errors <= 1)
         if self._sensitivity:
-            trial, accepted = self._attempt_tangent(trial, guess, stage_times)
-            if accepted.any():
-                stages = (samples.state.value[:, None] + trial.increments).permute(2, 1, 0)
-                step = (samples.rows, samples.target, lands, h, stages)
-                self.steps.append(Step(*(part[accepted] for part in step)))
+            trial, accepted = self._attempt_tangents(self._sensitivity, trial, guess, stage_times)
+        if self._keeps_steps and accepted.any():
+            stages = (samples.state.value[:, None] + trial.increments).permute(2, 1, 0)
+            step = (samples.rows, samples.target, lands, h, stage_times.T, stages)
+            self.steps.append(Step(*(part[accepted] for part in step)))
 
         arrived = lands & accepted
         self._plan_next(trial, length, accepted, arrived)
@@ -195,21 +216,38 @@ class Integrator:
         trial.errors[rows] = errors[rows]
         return trial
 
-    def _attempt_tangent(self, trial: Trial, guess: Guess, stage_times: Tensor) -> tuple[Trial, Tensor]:
-        """The same step for the derivative. That may refuse it, unless it is as short as one over a jump."""
+    def _attempt_tangents(
+        self, sensitivity: Sensitivity, trial: Trial, guess: Guess, stage_times: Tensor
+    ) -> tuple[Trial, Tensor]:
+        """The same step for the derivatives. Each may refuse it, unless it is as short as one over a jump."""
         samples = self._samples
-        assert self._sensitivity is not None
-        assert samples.tangent is not None
-        field = self._sensitivity.at(self._at(stage_times), samples.state.value[:, None] + trial.increments)
-        guess = Guess(guess.h, guess.growth, self._method.predict(samples.tangent, guess.growth))
-        own = self._method.attempt(field, samples.tangent, guess, samples.peak, self._tolerance)
-        is_waived = ~own.converged & (samples.h < _JUMP * samples.longest)
-        converged = trial.converged & (own.converged | is_waived)
-        errors = trial.errors.maximum(own.errors.masked_fill(is_waived, 0))
+        method = self._method
+        converged, errors = trial.converged, trial.errors
+        if not (converged & (errors <= 1)).any():
+            return trial, torch.zeros_like(converged)
+        function = self._at(stage_times)
+        points = samples.state.value[:, None] + trial.increments
+        jvp = Linearization(function, points).jvp
+        forcings: list[Tensor | float] = [*sensitivity.forcings(function, points, samples.rows), 0.0]
+        is_short = samples.h < _JUMP * samples.longest
+        # A derivative may be infinite at a point of the path, where no step is short enough.
+        least = _JUMP * self._tolerance.rtol * samples.longest
+        is_negligible = samples.h < least.maximum(torch.finfo(samples.t.dtype).eps / _JUMP * samples.t.abs())
+        increments = []
+        for tangent, peak, forcing in zip(samples.tangents, samples.peaks, forcings, strict=False):
+            own_guess = Guess(guess.h, guess.growth, method.predict(tangent, guess.growth))
+            own = method.attempt(linearized(jvp, forcing), tangent, own_guess, peak, self._tolerance)
+            is_waived = ~own.converged & is_short
+            converged = converged & (own.converged | is_waived)
+            errors = errors.maximum(own.errors.masked_fill(is_waived | is_negligible, 0))
+            increments.append(own.increments.masked_fill(is_waived, 0))
         accepted = converged & (errors <= 1)
-        increments = own.increments.masked_fill(is_waived, 0)
-        samples.tangent = self._method.advance(samples.tangent, increments, accepted)
-        samples.peak = samples.peak.maximum(samples.tangent.value.abs())
+        samples.tangents = tuple(
+            map(partial(method.advance, accepted=accepted), samples.tangents, increments)
+        )
+        samples.peaks = tuple(
+            map(torch.maximum, samples.peaks, (each.value.abs() for each in samples.tangents))
+        )
         return trial._replace(errors=errors, converged=converged), accepted
 
     def _plan_next(self, trial: Trial, length: Tensor, accepted: Tensor, arrived: Tensor) -> None:

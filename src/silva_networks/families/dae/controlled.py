@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._torch.graph import captured_edges
 from ..._torch.modes import full_precision, outside_inference
 from ..._torch.saving import unhooked
 from ..._torch.sharding import is_distributed
@@ -17,7 +18,7 @@ from ...solvers.config import SolverConfig
 from ...solvers.result import ConvergenceError, SolverResult
 from .adaptive import Integrator, Step
 from .equations import Equation, evaluate
-from .radau import Tolerance
+from .radau import RTOL_OVER_ATOL, Tolerance
 from .sensitivity import Sensitivity
 from .tableaus import Tableau
 
@@ -53,14 +54,29 @@ class System:
 
     def _choose_steps(self, start: Tensor, times: Tensor, tolerance: Tolerance, max_steps: int) -> Integrator:
         first = times[0].detach().to(start).expand(len(start))
-        sensitivity = torch.is_grad_enabled() and Sensitivity(lambda u: self._field(u, first), start.detach())
+        captured = []
+        if torch.is_grad_enabled():
+            captured = captured_edges(*(self._field(start.detach(), first) for _ in range(2)))
+        is_tracked = torch.is_grad_enabled() and (
+            bool(captured) or start.requires_grad or times.requires_grad
+        )
+        arguments = (
+            self._field,
+            self.tableau,
+            start.detach(),
+            self.split,
+            times.detach(),
+            tolerance,
+            self._try,
+        )
         with torch.no_grad():
-            integrator = Integrator(
-                self._field, self.tableau, start.detach(), self.split, times.detach(), tolerance, self._try
-            )
-            if sensitivity and (sensitivity.captures_tensors or start.requires_grad or times.requires_grad):
-                integrator.follow(sensitivity, moves_start=start.requires_grad)
+            integrator = Integrator(*arguments, keeps_steps=is_tracked)
             integrator.run(max_steps)
+            if is_tracked:
+                sensitivity = Sensitivity(captured, integrator.survey(), tolerance)
+                integrator = Integrator(*arguments, keeps_steps=True)
+                integrator.follow(sensitivity, moves_start=start.requires_grad)
+                integrator.run(max_steps)
         return integrator
 
     def _field(self, points: Tensor, times: Tensor | None) -> Tensor:
@@ -111,7 +127,7 @@ def _tolerance(rtol: float, atol: float | Tensor | None, like: Tensor) -> Tolera
     if rtol < least:
         remedy = "Loosen it." if like.dtype == torch.float64 else "Loosen it, or give the state in float64."
         raise ValueError(f"rtol must be at least {least:.1e} in {like.dtype}; got {rtol:g}. {remedy}")
-    given = rtol / 1000 if atol is None else atol
+    given = rtol / RTOL_OVER_ATOL if atol is None else atol
     column = torch.as_tensor(given, dtype=like.dtype, device=like.device).detach().reshape(-1, 1)
     if len(column) not in (1, like.shape[1]) or not ((column > 0) & column.isfinite()).all():
         raise ValueError(

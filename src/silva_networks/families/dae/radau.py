@@ -21,6 +21,7 @@ from .blocks import Blocks
 from .tableaus import Tableau
 
 MOST_GROWTH = 8.0
+RTOL_OVER_ATOL = 1000  # By default, for unknowns of about 1.
 
 
 @dataclass
@@ -32,6 +33,11 @@ class Tolerance:
 
     def at(self, magnitudes: Tensor) -> Tensor:
         return torch.add(self.atol, magnitudes, alpha=self.rtol)
+
+    @property
+    def unit(self) -> Tensor:
+        """The size of unknown that `atol` suggests."""
+        return self.atol * (RTOL_OVER_ATOL / self.rtol)
 
     @property
     def newton_share(self) -> float:
