@@ -218,6 +218,18 @@ def test_an_exact_penalty_gives_the_hard_programs_solution_and_gradient(penalty,
     assert_close(*(torch.autograd.grad(part.sum(), (q, upper)) for part in (z, exact)), rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.parametrize("penalty", [1e5, 1e6, 1e7])
+def test_an_exact_penalty_finds_every_active_constraint_in_a_batch(penalty):
+    """The hard programs take the active-set method, and the soft ones interior points."""
+    factor, q = 0.1 * torch.randn(200, 6, 6), (0.01 * torch.randn(200, 6)).requires_grad_()
+    P, A, upper = factor @ factor.mT + 1e-3 * torch.eye(6), torch.randn(200, 8, 6), 0.3 * torch.rand(200, 8)
+    soft = [soften(*sample, penalty) for sample in zip(P, q, A, upper, strict=True)]
+    operands = [None if parts[0] is None else torch.stack(parts) for parts in zip(*soft, strict=True)]
+    z, exact = solve_qp(*operands).z[:, :6], solve_qp(P, q, A, None, upper).z
+    assert_close(z, exact, rtol=0, atol=1e-7)
+    assert_close(*(torch.autograd.grad(part.sum(), q) for part in (z, exact)), rtol=1e-6, atol=1e-6)
+
+
 def test_huge_forces_that_cancel_hide_no_small_one():
     """The first two soft constraints contradict each other, so the penalty is constant between them."""
     A, upper = torch.tensor([[1.0, 1], [-1, -1], [1, 0]]), torch.tensor([-1, -1, 0.25])

@@ -146,7 +146,9 @@ class InteriorPoint:
                 best = progress.errors[rows]
                 is_solved = best <= torch.where(is_stuck, max(self._tol, LOOSEST), self._tol)
                 progress.finish(rows[is_stuck | is_solved], STALLED)
-                is_hidden = barrier.program.hides_error(progress.z[rows], max(self._tol, LOOSEST))
+                is_hidden = barrier.program.hides_error(
+                    progress.z[rows], self.sides[rows], max(self._tol, LOOSEST)
+                )
                 progress.finish(rows[is_solved & ~is_hidden])
                 staying = (~is_solved & ~is_stuck).nonzero()[:, 0]
                 if not len(staying):

@@ -102,11 +102,16 @@ class Program(NamedTuple):
         )
         return largest(*errors).nan_to_num(torch.inf, torch.inf)
 
-    def hides_error(self, unknowns: Tensor, tol: float, precision: float = 16 * _ROUNDING) -> Tensor:
+    def hides_error(
+        self, unknowns: Tensor, sides: Tensor, tol: float, precision: float = 4 * _ROUNDING
+    ) -> Tensor:
         """Whether a variable whose own cost is `FAINT` beside the largest force is out of balance, by more
-        than `tol` of that cost and `precision` of the forces on it. `unknowns` is z beside its dual."""
+        than `tol` of that cost and `precision` of the forces on it. `unknowns` is z beside its dual.
+
+        Only the constraints in `sides` may hold it, since the gradient will be theirs.
+        """
         z, dual = unknowns.tensor_split([self.q.shape[1]], 1)
-        dual = dual * self.is_held(z, dual)
+        dual = dual * (self.is_held(z, dual) & (sides != 0))
         costs = self.q.abs() + times(self.P.abs(), z.abs().clamp_min(FAINT * largest(z)[:, None]))
         forces = costs + times(self.A.abs().mT, dual.abs())
         # A variable that costs nothing can pass on the force of any other.

@@ -14,7 +14,7 @@ from .kkt import FAINT, Program, Scaling, largest, times
 from .progress import Steps
 
 _INFEASIBLE = 1e-7  # The least relative violation that is not put down to rounding.
-_NEAR = 1e-5  # The error up to which the largest multipliers can be trusted.
+_NEAR = 1e-2  # The error up to which the largest multipliers can be trusted.
 _MOST_ZOOMS = 8
 
 
@@ -45,7 +45,9 @@ class Passes:
         if self._zooms and len(rows := self._stalled(progress.errors < max(_NEAR, self._tol))):
             yield from self._zoom(rows)
         if len(rows := self._stalled(progress.errors <= self._loosest)):
-            is_hidden = self._program.take(rows).hides_error(progress.z[rows], self._loosest, self._loosest)
+            is_hidden = self._program.take(rows).hides_error(
+                progress.z[rows], self.sides[rows], self._loosest, self._loosest
+            )
             progress.finish(rows[~is_hidden])
         if len(rows := progress.rows_with(STALLED)):
             program = self._program.take(rows)
