@@ -249,6 +249,14 @@ def test_a_faint_coupling_at_rest():
     assert 1e9 * torch.autograd.grad(y[-1, 0, 0], start)[0][0, 1].item() == pytest.approx(RESPONSE, rel=1e-3)
 
 
+def test_a_parameter_that_acts_through_a_faint_coupling_at_rest():
+    p = torch.zeros((), requires_grad=True)
+    dynamics = lambda t, y, z: torch.stack((1e-9 * y[1] * (5 * t).cos() - y[0], p - y[1]))  # noqa: E731
+    y = integrate([[0.0, 0.0]], [0, 5.0], dynamics, time_dependent=True, rtol=1e-4)
+    exact = RESPONSE - math.exp(-5) * math.sin(25) / 5
+    assert 1e9 * torch.autograd.grad(y[-1, 0, 0], p)[0].item() == pytest.approx(exact, rel=1e-3)
+
+
 def test_a_faint_derivative_through_a_constraint_that_is_switched_on():
     p = torch.zeros(1, requires_grad=True)
 

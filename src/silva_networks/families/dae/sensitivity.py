@@ -35,10 +35,25 @@ class Survey(NamedTuple):
     rows: Tensor
     rates: Tensor
 
+    def mean(self, values: Tensor) -> Tensor:
+        """Of each sample's values, (width, 1, samples)."""
+        return self._reduce(values.mean(1, True), "mean")
+
     def largest(self, values: Tensor) -> Tensor:
         """Of each sample's magnitudes, (width, 1, samples)."""
-        peaks = values.abs().nan_to_num_(0.0, 0.0).amax(1, True)
-        return torch.zeros_like(self.rates).scatter_reduce_(2, self.rows.expand_as(peaks), peaks, "amax")
+        return self._reduce(values.abs().nan_to_num_(0.0, 0.0).amax(1, True), "amax")
+
+    def _reduce(self, values: Tensor, how: str) -> Tensor:
+        index = self.rows.expand_as(values)
+        return torch.zeros_like(self.rates).scatter_reduce_(2, index, values, how, include_self=False)
+
+
+class _Forcing(NamedTuple):
+    """A derivative in this `direction`, less `offset` and times `scale`, which are (width, 1, samples)."""
+
+    direction: Tensor
+    offset: Tensor
+    scale: Tensor
 
 
 class Sensitivity:
@@ -70,24 +85,27 @@ class Sensitivity:
             samples.append(
                 [(a.detach(), b.detach() / 0.7) for a, b in zip(here.kinds, there.kinds, strict=True)]
             )
-        self._directions = []
-        self._scales = []
+        self._forcings: list[_Forcing] = []
         for kind, pairs in enumerate(zip(*samples, strict=True)):
             gain = _size(a for a, _ in pairs)
             gain = gain + margin * _size(a - b for a, b in pairs).maximum(eps * gain)
             # A term that was zero at every point may yet act between them.
             direction = (probes(_DRAWS, gain)[1, 0] / gain.where(gain != 0, 1)).nan_to_num_(0.0, 0.0, 0.0)
-            forcing, again = (each.along(kind, direction) * response for each in (here, there))
-            rounding = ((forcing - again).abs() - tolerance.rtol / 2 * forcing.abs()).clamp_min(0)
-            self._directions.append(direction)
-            self._scales.append(reciprocal(survey.largest(forcing) + margin * survey.largest(rounding)))
+            forcing, again = (each.along(kind, direction) for each in (here, there))
+            # Of the Jacobian only the changes count. Its diagonal would hide those of a weak coupling.
+            offset = survey.mean(forcing) * (kind == 0)
+            size = (forcing - offset[..., rows]).abs()
+            rounding = (forcing - again).abs() + eps * offset[..., rows].abs()
+            excess = (rounding - tolerance.rtol / 2 * size).clamp_min(0)
+            scale = reciprocal(survey.largest(size * response) + margin * survey.largest(excess * response))
+            self._forcings.append(_Forcing(direction, offset, scale))
 
     def forcings(self, function: Product, points: Tensor, rows: Tensor) -> list[Tensor]:
         """One for each kind, at the `points` of the samples `rows`."""
         here = _Derivatives(function, points, self.units[..., rows], self._captured, torch.zeros_like(points))
         return [
-            here.along(kind, direction) * scale[..., rows]
-            for kind, (direction, scale) in enumerate(zip(self._directions, self._scales, strict=True))
+            (here.along(kind, direction) - offset[..., rows]) * scale[..., rows]
+            for kind, (direction, offset, scale) in enumerate(self._forcings)
         ]
 
 
