@@ -23,7 +23,7 @@ WIDTH = 96
 CONTEXT = 64
 SLOPES = torch.tensor([2, 0.7, 0.25, 0.06])  # How quickly each head's attention fades with distance.
 MOST_STEPS = 16
-THRESHOLDS = (1, 0.3, 0.2, 0.1, 0.05, 0.02, 0.005)
+THRESHOLDS = (1, 0.2, 0.1, 0.05, 0.03, 0.02, 0.01, 0.005)
 
 
 class Block(nn.Module):
@@ -180,7 +180,7 @@ def choose(model, validation):
 
     fixed = [setting for setting in settings if setting[0] != "halting"]
     baseline = cheapest(fixed, 1.001 * min(scores[setting]["score"] for setting in fixed))
-    return scores, cheapest(settings[len(fixed) :], 1.008 * scores[baseline]["score"]), baseline
+    return scores, cheapest(settings[len(fixed) :], 1.009 * scores[baseline]["score"]), baseline
 
 
 def generate(model, prompt, length, halt, use_cache):
