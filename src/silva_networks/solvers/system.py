@@ -18,6 +18,7 @@ from .state import Floats, Indices, Layout
 
 # Below this many elements, an operation's call overhead outweighs its arithmetic.
 _SMALL_STATE = 1 << 15
+_TINY_STATE = 1 << 12  # Below this many, no family's step costs much more than a convergence check.
 REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError, ArithmeticError)
 
 
@@ -40,6 +41,12 @@ class System:
     def __init__(
         self, problem: Problem, layout: Layout, iteration: Iteration | None = None, can_shrink: bool = True
     ) -> None:
+        if (
+            problem.trusted
+            and problem.cost not in (None, "cheap")
+            and layout.rows * layout.size < _TINY_STATE
+        ):
+            problem = replace(problem, cost=None)
         self.problem = problem
         self.layout = layout
         self.iteration = iteration

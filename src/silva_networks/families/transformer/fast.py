@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..._torch.kernels import product, tanh_
 from ...solvers.problem import Problem
 from .layers import attend
 
@@ -39,11 +39,10 @@ class _FusedBlock:
         block = self._block
         attention = block.attention
         project, output, widen, narrow = self._weights
-        qkv = torch.addmm(injection.flatten(0, 1), block.attention_norm(tokens), project)
+        qkv = product(block.attention_norm(tokens), project, injection.flatten(0, 1))
         options = (attention.heads, attention.attention_mode, attention.query_chunk_size)
         attended = attend(qkv.view(injection.shape), *options).flatten(0, 1)
-        tokens = torch.addmm(attention.output.bias, attended, output).add_(tokens)
-        hidden = F.gelu(torch.addmm(self._widen.bias, block.feed_forward_norm(tokens), widen))
-        scale = block.state_scale or 1.0
-        tokens = torch.addmm(tokens + self._narrow.bias, hidden, narrow, beta=scale, alpha=scale)
-        return tokens if block.state_scale is None else tokens.tanh_()
+        tokens = product(attended, output, attention.output.bias).add_(tokens)
+        hidden = F.gelu(product(block.feed_forward_norm(tokens), widen, self._widen.bias))
+        tokens = product(hidden, narrow, self._narrow.bias).add_(tokens)
+        return tokens if block.state_scale is None else tanh_(tokens.mul_(block.state_scale))
