@@ -41,6 +41,12 @@ def _probes(count: int, size: int) -> Tensor:
     return draws / draws.square().mean(0).sqrt()
 
 
+def nearby(z: Tensor, count: int) -> Tensor:
+    """Points about a tenth beyond `z`, (count, samples, size), in which no entry is zero."""
+    typical = z.abs().mean(1, True)
+    return z + 0.1 * probes(count + 1, z)[:count].abs() * z.where(z != 0, typical.where(typical > 0, 1))
+
+
 def ratio(top: Tensor, bottom: Tensor) -> Tensor:
     """Each row's largest |top| / bottom, where 0 / 0 counts as 0 and NaN as infinity."""
     quotients = top.abs() / bottom.clamp_min(torch.finfo(top.dtype).tiny)
@@ -101,6 +107,7 @@ class Jacobian(ABC):
 
     is_direct = True  # Whether a solve is one fixed linear map, and about as cheap as a product.
     is_singular = False
+    may_be_singular = False
     singular: Tensor | bool = False  # For each row.
     _is_transposed = False
     _rows: Tensor  # With `_columns`, the factors that equilibrate J.
@@ -163,12 +170,13 @@ class DenseJacobian(Jacobian):
             self._rows = self._columns = matrix.new_ones(1, 1)
             self.singular = matrix[:, 0, 0] == 0
         else:
-            self._rows, self._columns = _equilibrate(self._absolute, 2)
+            self._rows, self._columns = equilibrate(self._absolute, 2)
             scaled = (matrix * self._rows[:, :, None]).mul_(self._columns[:, None])
             self._factors = torch.linalg.lu_factor_ex(scaled)[:2]
             self.singular = self._suspects()
             self._special = self.singular.nonzero()[:, 0]
-            if len(self._special):
+            self.may_be_singular = len(self._special) > 0
+            if self.may_be_singular:
                 self._inverses, self.singular[self._special] = _generalized_inverse(matrix[self._special])
         self.is_singular = bool(self.singular.any())
 
@@ -190,7 +198,7 @@ class DenseJacobian(Jacobian):
         size = self._matrix.shape[1]
         vectors = probes(2, self._rows).permute(1, 2, 0).expand(len(self._matrix), -1, -1)
         growth = torch.linalg.lu_solve(*self._factors, vectors).abs().amax((1, 2))
-        limit = 1 / (10 * size**0.5 * _rank_tolerance(self._rows, self._columns))
+        limit = 1 / (10 * size**0.5 * rank_tolerance(self._rows, self._columns, torch.finfo(growth.dtype).eps))
         return ~(growth < limit) & self._absolute.sum((1, 2)).isfinite()
 
     def _times(self, v: Tensor, transposed: bool) -> Tensor:
@@ -200,7 +208,7 @@ class DenseJacobian(Jacobian):
         return times(self._absolute.mT if transposed else self._absolute, magnitudes)
 
 
-def _equilibrate(absolute: Tensor, sweeps: int) -> tuple[Tensor, Tensor]:
+def equilibrate(absolute: Tensor, sweeps: int) -> tuple[Tensor, Tensor]:
     """Factors for the rows and the columns that make each sum to about 1."""
     columns = torch.ones_like(absolute[:, 0])
     for _ in range(sweeps):
@@ -209,17 +217,17 @@ def _equilibrate(absolute: Tensor, sweeps: int) -> tuple[Tensor, Tensor]:
     return rows, columns
 
 
-def _rank_tolerance(rows: Tensor, columns: Tensor) -> Tensor:
+def rank_tolerance(rows: Tensor, columns: Tensor, eps: float) -> Tensor:
     """Singular values of the equilibrated matrix below this are rounding. A small J is often a difference,
     as that of f(z) − z, and then carries the rounding of numbers near 1."""
-    return 4 * torch.finfo(rows.dtype).eps * (rows * columns).amin(1).clamp(1, 250)
+    return 4 * eps * (rows * columns).amin(1).clamp(1, 250)
 
 
 def _generalized_inverse(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """An inverse whose steps keep whatever the equations conserve, and whether the matrix is singular."""
-    rows, columns = _equilibrate(matrix.abs(), 50)
+    rows, columns = equilibrate(matrix.abs(), 50)
     left, values, right = torch.linalg.svd(matrix * rows[:, :, None] * columns[:, None])
-    is_null = values <= _rank_tolerance(rows, columns)[:, None]
+    is_null = values <= rank_tolerance(rows, columns, torch.finfo(matrix.dtype).eps)[:, None]
     left = left * rows[:, :, None]
     right = right.mT * columns[:, :, None]
     inverse = right * values.reciprocal().masked_fill(is_null, 0)[:, None] @ left.mT

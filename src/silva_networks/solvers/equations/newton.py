@@ -91,7 +91,7 @@ class Newton:
     ) -> None:
         self.here = here
         self.rows = rows
-        self._function = function
+        self.function = function
         self._progress = progress
         self._options = options
         self._shares = shares
@@ -101,6 +101,9 @@ class Newton:
         self._is_noisy = torch.zeros_like(self._is_open)
         self._damped_steps = torch.zeros_like(rows)
         progress.finish(rows[~self._is_open], NON_FINITE)
+        self._linearize()
+        if shares:
+            self._give_up(self._is_open & self._may_conserve())
 
     @property
     def has_own_jacobian(self) -> bool:
@@ -108,7 +111,6 @@ class Newton:
         return self._is_fresh and not self._shares
 
     def steps(self, limit: int) -> Steps:
-        self._linearize()
         self._measure()
         self._has_travelled = self._excess > 1e3
         for _ in range(limit):
@@ -134,7 +136,7 @@ class Newton:
         self._give_up(self._is_open)
 
     def _evaluate(self, z: Tensor) -> Linearization:
-        return Linearization.at_trial(self._function, z)
+        return Linearization.at_trial(self.function, z)
 
     def _linearize(self) -> None:
         self._is_fresh = True
@@ -151,6 +153,15 @@ class Newton:
         weights = probes(1, self.here.z)[0] / self.jacobian.terms(torch.ones_like(self.here.z[:1]))
         mismatch = self.here.vjp(weights.expand_as(self.here.z)) - transposed.times(weights)
         return (ratio(mismatch, transposed.terms(weights.abs())) < 0.5) & (not self.jacobian.is_singular)
+
+    def _may_conserve(self) -> Tensor:
+        """The rows whose own Jacobian all but cancels the sum of equations that the shared one is weakest in.
+        The shared one mixes samples, so it is regular even if each of theirs is singular."""
+        transposed = self.jacobian.transposed()
+        units = self.jacobian.terms(torch.ones_like(self.here.z[:1]))
+        weights = transposed.solve(probes(1, units)[0] * transposed.terms(1 / units), 0.0)
+        left = weights - transposed.solve(self.here.vjp(weights.expand_as(self.here.z)), 0.0)
+        return (left * units).norm(dim=1) > _SLOWEST_REUSE * (weights * units).norm()
 
     def _correction(self, point: Linearization) -> Tensor:
         return self.jacobian.solve(-point.value, self._options.linear_tol)

@@ -11,7 +11,7 @@ from ..krylov import cycle_length, gmres_cycle
 from ..products import Evaluation, Product
 from ..result import CONVERGED, NON_FINITE, SINGULAR, STALLED
 from .degeneracy import Drift
-from .jacobians import Jacobian, probes, ratio
+from .jacobians import Jacobian, nearby, ratio
 from .progress import Progress, Steps
 
 _MOST_ROUNDS = 60
@@ -28,9 +28,7 @@ class Refinement:
         self._eps = eps
         self.is_singular = jacobian.is_singular
         if self.is_singular:
-            typical = z.abs().mean(1, True)
-            nearby = z + 0.1 * probes(2, z)[0].abs() * z.where(z != 0, typical.where(typical > 0, 1))
-            self._nearby = Evaluation.of(equations, nearby, tracked=True)
+            self._nearby = Evaluation.of(equations, nearby(z, 1)[0], tracked=True)
 
     def estimate(self, rhs: Tensor, transposed: bool) -> Tensor:
         return self._jacobians[transposed].solve(rhs, self._eps**0.5)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..products import Product, with_pullback
 from ..result import CONVERGED, DIVERGED, MAX_ITER, STALLED
+from .conservation import ConservedSums
 from .degeneracy import Drift, Suspect, is_doubtful
 from .descent import Descent, Objective
 from .jacobians import DenseJacobian, Jacobian, Linearization, PiecewiseJacobian, probes, ratio, reciprocal
@@ -43,7 +44,8 @@ class Search:
         self, equations: Callable[[Tensor], Product], start: Tensor, options: Options, budget: int | None
     ) -> None:
         self.progress = Progress(start, budget)
-        self._equations = equations
+        self._given = equations
+        self._sums: ConservedSums | None = None
         self._start = start
         self._options = options
         self._all = torch.arange(len(start), device=start.device)
@@ -63,9 +65,17 @@ class Search:
                 return
         elif samples >= _SHARED_SAMPLES and size >= _SHARED_SIZE and options.is_dense(start[:1]):
             yield from self._newton(self._all, _RETRY_STEPS, shares=True)
-        yield from self._newton(progress.rows_with(MAX_ITER), _MOST_STEPS)
-        if len(rows := progress.rows_with(STALLED)):
-            yield from self._retry(rows)
+        if not len(rows := progress.rows_with(MAX_ITER)):
+            return
+        run = self._begin(rows, progress.z[rows])
+        if run.jacobian.may_be_singular:
+            self._sums = ConservedSums.find(self._given(self._all), start, options.eps)
+            run = self._begin(rows, start[rows]) if self._sums else run
+        yield from self._follow(run, _MOST_STEPS)
+        yield from self._retry(progress.rows_with(STALLED))
+        if self._sums:
+            is_false = self._sums.release_false(Linearization(self._given(self._all), progress.z), options.tol)
+            yield from self._retry(self._all[is_false & (progress.codes == CONVERGED)])
 
     def minimum(self, objective: Callable[[Tensor], Objective]) -> Steps:
         """Descent, and Newton's method for the last digits. If that moves far, descent looks again."""
@@ -91,8 +101,10 @@ class Search:
         jacobian: Jacobian = PiecewiseJacobian(self._jacobians)
         if self._jacobians and len(self._jacobians[-1][0]) == len(self._all):
             jacobian = self._jacobians[-1][1]
-        function = self._equations(self._all)
+        function = self._given(self._all)
         z = self.progress.z
+        if self._sums:
+            jacobian = self._sums.jacobian(Linearization(function, z))
         drift = None
         if self._suspects:
             uncertainty = torch.zeros_like(z)
@@ -101,23 +113,32 @@ class Search:
             drift = Drift(function, z, uncertainty)
         return Refinement(function, z, jacobian, self._options.eps, drift)
 
+    def _equations(self, rows: Tensor) -> Product:
+        return self._sums.imposed(self._given(rows), rows) if self._sums else self._given(rows)
+
+    def _begin(self, rows: Tensor, at: Tensor | Linearization, shares: bool = False) -> Newton:
+        function = self._equations(rows)
+        here = at if isinstance(at, Linearization) else Linearization(function, at)
+        return Newton(function, here, rows, self.progress, self._options, shares)
+
     def _newton(
         self, rows: Tensor, limit: int, here: Linearization | None = None, shares: bool = False
     ) -> Steps:
-        if not len(rows):
-            return
-        function = self._equations(rows)
-        here = here or Linearization(function, self.progress.z[rows])
-        run = Newton(function, here, rows, self.progress, self._options, shares)
+        if len(rows):
+            yield from self._follow(self._begin(rows, here or self.progress.z[rows], shares), limit)
+
+    def _follow(self, run: Newton, limit: int) -> Steps:
         try:
             yield from run.steps(limit)
         except GeneratorExit:  # The budget is spent, but some rows may have finished.
-            self._conclude(run, function)
+            self._conclude(run)
             raise
-        self._conclude(run, function)
+        self._conclude(run)
 
     def _retry(self, rows: Tensor) -> Steps:
         """The sturdier stages. A sample that none of them solves keeps its first result."""
+        if not len(rows):
+            return
         progress = self.progress
         options = self._options
         first = (rows, progress.z[rows], progress.errors[rows])
@@ -157,10 +178,11 @@ class Search:
 
         return Objective(value, gradient_of(value))
 
-    def _conclude(self, run: Newton, function: Product) -> None:
+    def _conclude(self, run: Newton) -> None:
         """Keeps the run's Jacobian, refuses its roots at infinity, and notes those that may be multiple."""
         self._jacobians.append((run.rows, run.jacobian))
         progress = self.progress
+        function = run.function
         eps = self._options.eps
         is_root = progress.codes[run.rows] == CONVERGED
         if not is_root.any():
