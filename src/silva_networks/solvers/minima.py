@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from math import inf
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from .calls import user_problem
 from .checks import suggests_keywords
 from .config import SolverConfig, resolve_config
 from .equations.descent import Objective
+from .equations.faces import preimage
 from .equations.jacobians import Linearization, probes, ratio
 from .equations.newton import Options
 from .equations.progress import Steps
@@ -29,7 +31,8 @@ from .state import Layout, State
 Prox = Callable[[State, float], State]
 
 _TINY_STEP = 1e-30  # With it, a proximal operator only enforces its constraints.
-_STEP_RANGE = 1e3  # By this factor the proximal step may be off before it is chosen again.
+_ATTEMPTS = 4
+_STEP_RANGE = 8.0  # By this factor the proximal step may be off before it is chosen again.
 
 
 @suggests_keywords
@@ -121,6 +124,11 @@ def _checked_value(value: object, state: State) -> Tensor:
     return value
 
 
+def _response(gradient: Linearization, moves: Tensor) -> Tensor:
+    """About how much each entry of the gradient changes with `moves` of random signs."""
+    return torch.stack([gradient.vjp(probe * moves) for probe in probes(4, moves)]).abs().mean(0)
+
+
 class _Minimum:
     """States a minimum as equations: the gradient, or with a proximal operator the normal map."""
 
@@ -144,15 +152,17 @@ class _Minimum:
         progress = self.search.progress
         rows = progress.rows_with(MAX_ITER)
         z = self._on(partial(self._project, step=_TINY_STEP), rows)(self._start)
-        for attempt in range(3):
-            step = self._natural_step(z, rows)
+        for attempt in range(_ATTEMPTS):
+            step, u = (attempt and self._rebalanced(z, rows)) or (self._natural_step(z, rows), None)
             leeway = 2 if progress.codes.any() else _STEP_RANGE
             if attempt and 1 / leeway <= step / self._step <= leeway:
                 return
             self._step = step
-            u = self._on(self.from_state, rows)(z)
-            is_minimum = ratio(self._on(self.to_state, rows)(u) - z, z.abs().amax(1, True)) < 1e-2
-            progress.z = torch.where(is_minimum[:, None], u, z)
+            if u is None:
+                u = self._on(self.from_state, rows)(z)
+                is_minimum = ratio(self._on(self.to_state, rows)(u) - z, z.abs().amax(1, True)) < 1e-2
+                u = torch.where(is_minimum[:, None], u, z)
+            progress.z = u
             progress.finish(rows, MAX_ITER)
             yield from self.search.minimum(self._objective)
             z = self._on(self.to_state, rows)(progress.z)
@@ -188,19 +198,40 @@ class _Minimum:
     def _on(self, function: Product | None, rows: Tensor) -> Product:
         return self._task.on_samples(function, rows, self.search.progress.z)
 
-    def _objective(self, rows: Tensor) -> Objective:
-        def prox(u: Tensor, step: float) -> Tensor:
-            return self._on(partial(self._project, step=step), rows)(u)
+    def _prox_on(self, rows: Tensor) -> Callable[[Tensor, float], Tensor]:
+        return lambda u, step: self._on(partial(self._project, step=step), rows)(u)
 
-        return Objective(
-            self._on(self._value, rows), self._on(None, rows), prox if self._prox else None, self._step
-        )
+    def _objective(self, rows: Tensor) -> Objective:
+        prox = self._prox_on(rows) if self._prox else None
+        return Objective(self._on(self._value, rows), self._on(None, rows), prox, self._step)
+
+    def _rebalanced(self, z: Tensor, rows: Tensor) -> tuple[float, Tensor] | None:
+        """The step that suits the point `z` that a search ended at, and the u for it, unless so long a step
+        changes the problem, as it can if h is not convex. With a shorter step each entry of z rounds away
+        part of its gradient, which then passes for zero, and with a longer one it is the other way round."""
+        gradient = Linearization(self._on(gradient_of(self._value), rows), z)
+        slopes = gradient.value.abs()
+        terms = _response(gradient, z) + slopes
+        sizes = z.abs().fmax(terms / _response(gradient, torch.ones_like(z))).fmin(z.abs().amax(1, True))
+        is_known = (z != 0) & (terms > 0) & (terms + z).isfinite()
+        if not is_known.any():
+            return None
+        shortest = (z.abs() / terms)[is_known].max()
+        longest = (sizes / (slopes + self._task.criteria.eps * terms))[is_known].min()
+        step = float(shortest.sqrt() * longest.sqrt())
+        prox = self._prox_on(rows)
+        subgradient = (self.search.progress.z - z) / self._step
+        u = preimage(prox, z, subgradient, step)
+        for moved, limit in ((z + step * subgradient, 0.5), (u, 1e-3)):
+            if not 0 < step < inf or (ratio(prox(moved, step) - z, z.abs().amax(1, True))[is_known.any(1)] > limit).any():
+                return None
+        return step, u
 
     def _natural_step(self, z: Tensor, rows: Tensor) -> float:
         """The inverse of a curvature halfway between the extremes. The minimum does not depend on the step,
         but u must hold both z and step · ∇f without rounding either away."""
         gradient = Linearization(self._on(gradient_of(self._value), rows), z)
-        curvatures = torch.stack([gradient.vjp(probe.expand_as(z)) for probe in probes(4, z)]).abs().mean(0)
+        curvatures = _response(gradient, torch.ones_like(z))
         # A nearly linear f is crossed in one step of about the size of z.
         size = z.abs().amax(1, True)
         slopes = gradient.value.abs().amax(1, True) / size.where(size > 0, 1)

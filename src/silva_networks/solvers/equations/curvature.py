@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..products import Product
+from ..system import nan_if_refused
 from .jacobians import Linearization, probes, ratio, reciprocal
 from .kkt import times
 
@@ -36,13 +37,16 @@ class Curvature(NamedTuple):
 
 
 def dense_curvature(
-    here: Linearization, projection: Linearization | None, step: float, eps: float
+    equations: Product, here: Linearization, projection: Linearization | None, step: float, eps: float
 ) -> Curvature:
-    """From the Hessian as a matrix. `here` is the gradient, or the normal map if there is a `projection`."""
+    """From the Hessian as a matrix. The `equations`, linearised `here`, are the gradient, or the normal map
+    if there is a `projection`."""
     hessian = here.matrix
     gradient = here.value
+    free = None
     if projection is not None:
-        free = projection.matrix
+        # A projection may mix stiff unknowns with soft ones, whose curvature float32 would then round away.
+        free, hessian, gradient = projection.matrix.double(), hessian.double(), gradient.double()
         fixed = torch.eye(free.shape[1], dtype=free.dtype, device=free.device) - free
         # Moves that the projection ignores get a little curvature, so that rounding does not decide them.
         hessian = torch.baddbmm(free.mT @ hessian, fixed.mT, fixed, alpha=eps**0.5 / step)
@@ -60,32 +64,69 @@ def dense_curvature(
     is_flat = (failed > 0) | ~(flattest.abs().amax(1) < eps**-0.5)
     is_saddle = torch.zeros_like(is_flat)
     if is_flat.any():
-        parts = _by_eigenvalues(scaled[is_flat], gradient[is_flat], scale[is_flat], here.z[is_flat], eps)
+        rounding = _Rounding(equations, here, free, is_flat, eps)
+        z = here.z[is_flat].to(scale.dtype)
+        parts = _by_eigenvalues(scaled[is_flat], gradient[is_flat], scale[is_flat], z, rounding)
         newton[is_flat], flattest[is_flat], is_saddle[is_flat] = parts
+    dtype = here.z.dtype
     return Curvature(
-        newton * scale,
-        (newton * scale * gradient).sum(1),
+        (newton * scale).to(dtype),
+        (newton * scale * gradient).sum(1).to(dtype),
         is_flat,
         is_saddle,
-        lambda: flattest * scale,
-        lambda z: 8 * eps * (z.abs() * times(absolute, z.abs())).sum(1),
+        lambda: (flattest * scale).to(dtype),
+        lambda z: 8 * eps * (z.abs() * times(absolute.to(dtype), z.abs())).sum(1),
     )
 
 
+class _Rounding(NamedTuple):
+    """The errors of the curvatures and slopes along some directions, which are columns, in some `rows`."""
+
+    equations: Product
+    here: Linearization
+    free: Tensor | None
+    rows: Tensor
+    eps: float
+
+    def of_curvatures(self, directions: Tensor) -> Tensor:
+        """The directions are unit vectors in the units that equilibrate the Hessian."""
+        if self.free is None:
+            return torch.full_like(directions[:, 0], 16 * self.eps)
+        jacobian = self.here.matrix[self.rows].nan_to_num(0.0, 0.0, 0.0).abs().to(directions.dtype)
+        terms = (self._moves(directions).abs() * (jacobian @ directions.abs())).sum(1)
+        return 16 * (self.eps * terms + torch.finfo(terms.dtype).eps)
+
+    def of_slopes(self, directions: Tensor) -> Tensor:
+        """Measured, for directions without curvature. A bound would be far too high there, since most of a
+        gradient's rounding, like that of z itself, lies where the Hessian acts."""
+        z = self.here.z
+        values = [nan_if_refused(self.equations, z + 64 * self.eps * probe * z) for probe in probes(4, z)]
+        changes = (torch.stack(values, 1) - self.here.value[:, None])[self.rows].to(directions.dtype)
+        return 4 * (changes @ self._moves(directions)).abs().amax((1, 2))[:, None]
+
+    def _moves(self, directions: Tensor) -> Tensor:
+        return directions if self.free is None else self.free[self.rows] @ directions
+
+
 def _by_eigenvalues(
-    scaled: Tensor, gradient: Tensor, scale: Tensor, z: Tensor, eps: float
+    scaled: Tensor, gradient: Tensor, scale: Tensor, z: Tensor, rounding: _Rounding
 ) -> tuple[Tensor, ...]:
     """The step by the eigenvalues' magnitudes, a flattest direction, and whether one is negative."""
     values, vectors = torch.linalg.eigh(scaled)
     slopes = times(vectors.mT, gradient * scale)
-    noise = 16 * eps * ((z / scale).norm(dim=1, keepdim=True) + slopes.norm(dim=1, keepdim=True))
-    is_null = values.abs() <= 16 * eps
-    is_level = is_null & (slopes.abs() <= noise)
+    eps = rounding.eps
+    directions = vectors * scale[:, :, None]
+    least = rounding.of_curvatures(directions)
+    is_null = values.abs() <= least
+    noise = 16 * eps * (z / scale).norm(dim=1, keepdim=True)
+    if is_null.any():
+        noise = noise.fmin(rounding.of_slopes(directions * is_null[:, None]))
+    is_level = is_null & (slopes.abs() <= noise + 16 * eps * slopes.norm(dim=1, keepdim=True))
     # Where the curvature is negative its size says little, so every direction is damped by as much.
-    curvatures = (values.abs() + (-values[:, :1]).clamp_min(0)).clamp_min(16 * eps)
+    curvatures = (values.abs() + (-values * ~is_null).amax(1, True).clamp_min(0)).clamp_min(least)
     newton = times(vectors, (-slopes / curvatures).masked_fill(is_level, 0))
     if is_level.any():  # As gradient descent would, the step keeps out of directions that change nothing.
-        level = vectors * is_level[:, None] * scale[:, :, None]
+        level = directions * is_level[:, None]
         newton = newton - times(level @ torch.linalg.pinv(level), newton * scale) / scale
     is_unlimited = (is_null & ~is_level).any(1, True)
     longest = 10 * z.abs().amax(1, True).clamp_min(1) / (newton * scale).abs().amax(1, True)
@@ -99,9 +140,7 @@ def _by_eigenvalues(
     )
 
 
-def krylov_curvature(
-    here: Linearization, projection: Linearization | None, step: float, eps: float
-) -> Curvature:
+def krylov_curvature(here: Linearization, projection: Linearization | None, eps: float) -> Curvature:
     """From Hessian products, by conjugate gradients."""
     gradient = here.value if projection is None else projection.vjp(here.value)
     # The reduced Hessian DᵀJ is symmetric, so it is also JᵀD, which needs only backward passes.

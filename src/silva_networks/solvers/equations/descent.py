@@ -6,7 +6,6 @@ then a root of ∇f(z) + (u − z) / step (Robinson's normal map), and f is only
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,11 +15,10 @@ from torch import Tensor
 from ..products import Product
 from ..result import DIVERGED, NON_FINITE, STALLED
 from .curvature import Curvature, dense_curvature, krylov_curvature
+from .faces import Face, Prox, preimage
 from .jacobians import Linearization, probes, ratio
 from .newton import Options
 from .progress import Progress, Steps
-
-Prox = Callable[[Tensor, float], Tensor]
 
 _CUTS = (2,) * 3 + (4,) * 40  # Of the step length, one after another.
 _PATIENCE = 16
@@ -101,13 +99,15 @@ class Descent:
             is_doubtful = curvature.is_flat | (length > previous / 10) | (self._objective.prox is not None)
             previous = length
             before = self._point
-            has_moved = self._search(curvature, self._is_open & ~is_resting)
-            has_moved |= self._proximal_search(self._is_open, has_moved)
+            has_moved, is_blocked = self._search(curvature, self._is_open & ~is_resting)
+            # A constraint that has just blocked the step would be freed again, only to block the next.
+            has_moved |= is_blocked | self._proximal_search(self._is_open & ~is_blocked, has_moved)
+            has_moved |= self._release(self._is_open & ~has_moved)
             has_moved |= self._poll(curvature, self._is_open & ~has_moved & (is_doubtful | ~is_resting))
             # Steps that change neither f nor z visibly may be following rounding.
             is_visible = (self._point.value - before.value)[:, 0].abs() > self._noise(before)
             is_still = ratio(self._point.z - before.z, self.near(before.z)) <= 1
-            idleness = torch.where(is_visible & ~is_still, 0, idleness + torch.where(is_still, 4, 1))
+            idleness = torch.where(is_visible & ~is_still, 0, idleness + ~is_blocked * (1 + 3 * is_still))
             has_moved &= (idleness <= _PATIENCE) | curvature.is_saddle
             has_moved |= self._leave_saddle(curvature, self._is_open & ~has_moved & curvature.is_saddle)
             self._fail(
@@ -147,8 +147,9 @@ class Descent:
         u = self._point.u + inward if inward.any() else self._point.u
         here = self.here if u is self._point.u else Linearization(self._objective.equations, u)
         projection = prox and Linearization(lambda u: prox(u, step), u)
-        build = dense_curvature if self._options.is_dense(u) else krylov_curvature
-        return build(here, projection, step, self._options.eps)
+        if self._options.is_dense(u):
+            return dense_curvature(self._objective.equations, here, projection, step, self._options.eps)
+        return krylov_curvature(here, projection, self._options.eps)
 
     def _inward(self) -> Tensor:
         """A least move inside each bound that u touches without pushing. On the bound itself autograd may
@@ -195,9 +196,11 @@ class Descent:
         is_convex = least <= most + noise
         return torch.where(is_convex, torch.minimum(most, integral + smoothing + noise), integral)
 
-    def _search(self, curvature: Curvature, is_searching: Tensor) -> Tensor:
-        """Backtracks along Newton's step, or lengthens it while that pays. Returns the rows that moved."""
+    def _search(self, curvature: Curvature, is_searching: Tensor) -> tuple[Tensor, Tensor]:
+        """Backtracks along Newton's step, or lengthens it while that pays. Returns the rows that moved, and
+        those in which the step was cut short on another face of the proximal operator."""
         has_moved = torch.zeros_like(is_searching)
+        refused = torch.zeros_like(curvature.step)
         best = self._point
         length = 1.0
         for cut in _CUTS:
@@ -212,10 +215,43 @@ class Descent:
                 trial = self._lengthen(trial, change, is_accepted & (change < 0.55 * curvature.slope))
             best = trial.where(is_accepted, best)
             has_moved |= is_accepted
-            length /= cut
             is_searching = is_searching & ~is_accepted
+            refused = torch.where(is_searching[:, None], length * curvature.step, refused)
+            length /= cut
             is_searching &= ratio(length * curvature.step, self._options.eps * self._point.u.abs()) > 1
+        is_blocked = torch.zeros_like(has_moved)
+        if self._objective.prox is not None and refused.any():
+            face = self._face()
+            is_blocked = refused.any(1) & face.is_left(best.u - self._point.u)
+            best, has_crossed = self._cross(face, refused * ~is_blocked[:, None], best)
+            is_blocked |= has_crossed
         self._point = best
+        return has_moved, is_blocked
+
+    def _face(self) -> Face:
+        prox = self._objective.prox
+        assert prox is not None
+        return Face(lambda u: prox(u, self._objective.step), self._point.u + self._inward(), self._options.eps)
+
+    def _cross(self, face: Face, move: Tensor, best: _Point) -> tuple[_Point, Tensor]:
+        """Follows `move` just over the edge of `face`, which backtracking would only ever approach. Returns
+        that point where it is no worse than `best`, and those rows."""
+        is_crossing = move.any(1) & face.is_left(move)
+        if not is_crossing.any():
+            return best, is_crossing
+        trial = self._evaluate(self._point.u + face.exit(move * is_crossing[:, None]))
+        is_crossing &= (trial.u != self._point.u).any(1)
+        is_crossing &= self._change(trial) <= self._change(best) + self._noise(trial)
+        return trial.where(is_crossing, best), is_crossing
+
+    def _release(self, is_stuck: Tensor) -> Tensor:
+        """Moves the multipliers towards the gradient until one frees its constraint. A proximal gradient step
+        is too short for that where other unknowns are far stiffer. Returns the rows that moved."""
+        if self._objective.prox is None or not is_stuck.any():
+            return torch.zeros_like(is_stuck)
+        face = self._face()
+        move = -self._objective.step * self.here.value.where(is_stuck[:, None], 0)
+        self._point, has_moved = self._cross(face, move - face.tangential(move), self._point)
         return has_moved
 
     def _lengthen(self, best: _Point, change: Tensor, is_growing: Tensor) -> _Point:
@@ -243,8 +279,8 @@ class Descent:
         for _ in range(len(_CUTS)):
             shifted = old.z - step * old.gradient
             z = prox(shifted, step)
-            u = torch.where(is_searching[:, None], z + (shifted - z) * (full_step / step), old.u)
-            trial = self._evaluate(u)
+            u = shifted if step == full_step else preimage(prox, z, (old.z - z) / step - old.gradient, full_step)
+            trial = self._evaluate(torch.where(is_searching[:, None], u, old.u))
             is_accepted = is_searching & (self._change(trial) <= 0)
             best = trial.where(is_accepted, best)
             is_searching = (
