@@ -31,7 +31,7 @@ from .state import Layout, State
 Prox = Callable[[State, float], State]
 
 _TINY_STEP = 1e-30  # With it, a proximal operator only enforces its constraints.
-_ATTEMPTS = 4
+_STEP_LIMITS = (15, 50, 1000, 1000, 1000)  # Of descent, before the proximal step is looked at again.
 _STEP_RANGE = 8.0  # By this factor the proximal step may be off before it is chosen again.
 
 
@@ -152,10 +152,11 @@ class _Minimum:
         progress = self.search.progress
         rows = progress.rows_with(MAX_ITER)
         z = self._on(partial(self._project, step=_TINY_STEP), rows)(self._start)
-        for attempt in range(_ATTEMPTS):
+        is_cut_short = True
+        for attempt, limit in enumerate(_STEP_LIMITS):
             step, u = (attempt and self._rebalanced(z, rows)) or (self._natural_step(z, rows), None)
             leeway = 2 if progress.codes.any() else _STEP_RANGE
-            if attempt and 1 / leeway <= step / self._step <= leeway:
+            if not is_cut_short and 1 / leeway <= step / self._step <= leeway:
                 return
             self._step = step
             if u is None:
@@ -164,7 +165,7 @@ class _Minimum:
                 u = torch.where(is_minimum[:, None], u, z)
             progress.z = u
             progress.finish(rows, MAX_ITER)
-            yield from self.search.minimum(self._objective)
+            is_cut_short = yield from self.search.minimum(self._objective, limit)
             z = self._on(self.to_state, rows)(progress.z)
 
     def to_state(self, u: Tensor) -> Tensor:

@@ -67,6 +67,7 @@ class Descent:
         here: The equations at the latest iterate.
         outward: At a corner that holds a row against negative curvature, a least move out of the feasible
             set. Autograd then sees the corner as binding.
+        is_cut_short: Whether the limit on the steps ended the descent.
     """
 
     def __init__(
@@ -79,13 +80,24 @@ class Descent:
         self._point = self._evaluate(start)
         self._extent = self._point.z.abs()
         self.outward = torch.zeros_like(start)
+        self.is_cut_short = False
         self._prox_step = objective.step
         self._is_open = (self._point.value + self._point.gradient).isfinite().all(1)
         progress.finish(rows[~self._is_open], NON_FINITE)
 
-    def near(self, z: Tensor) -> Tensor:
+    def _near(self, z: Tensor) -> Tensor:
         """For each unknown, the length of step below which Newton's method needs no line search."""
         return self._options.eps ** (1 / 3) * (z.abs() + 1e-2 * self._extent)
+
+    def is_far(self, u: Tensor, factor: float = 1.0) -> Tensor:
+        """Whether `u` is beyond `factor` times what is near the iterate. The multipliers u − z are judged by
+        the largest, since one near zero is no more exact than the others."""
+        old = self._point
+        prox = self._objective.prox
+        z = u if prox is None else prox(u, self._objective.step)
+        near = self._near(old.z)
+        largest = self._options.eps ** (1 / 3) * (old.u - old.z).abs().amax(1, True)
+        return (ratio(z - old.z, near) > factor) | (ratio(u - old.u, near + largest) > factor)
 
     def steps(self, limit: int) -> Steps:
         previous = torch.full_like(self._point.value[:, 0], torch.inf)
@@ -93,7 +105,7 @@ class Descent:
         for _ in range(limit):
             self.here = Linearization(self._objective.equations, self._point.u)
             curvature = self._curvature()
-            length = ratio(curvature.step, self.near(self._point.z))
+            length = ratio(curvature.step, self._near(self._point.z))
             is_resting = self._is_open & (length <= 1)
             # Slow convergence means that the curvature is vanishing, as it does at an inflection point.
             is_doubtful = curvature.is_flat | (length > previous / 10) | (self._objective.prox is not None)
@@ -106,7 +118,7 @@ class Descent:
             has_moved |= self._poll(curvature, self._is_open & ~has_moved & (is_doubtful | ~is_resting))
             # Steps that change neither f nor z visibly may be following rounding.
             is_visible = (self._point.value - before.value)[:, 0].abs() > self._noise(before)
-            is_still = ratio(self._point.z - before.z, self.near(before.z)) <= 1
+            is_still = ratio(self._point.z - before.z, self._near(before.z)) <= 1
             idleness = torch.where(is_visible & ~is_still, 0, idleness + ~is_blocked * (1 + 3 * is_still))
             has_moved &= (idleness <= _PATIENCE) | curvature.is_saddle
             has_moved |= self._leave_saddle(curvature, self._is_open & ~has_moved & curvature.is_saddle)
@@ -120,6 +132,7 @@ class Descent:
             yield
             self._extent = torch.maximum(self._extent, self._point.z.abs())
         self.here = Linearization(self._objective.equations, self._point.u)
+        self.is_cut_short = True
         self._fail(self._is_open, STALLED)
 
     def refuse_saddles(self) -> None:
@@ -290,7 +303,7 @@ class Descent:
                 break
             step /= 4
         self._prox_step = step
-        self._point = best.where(has_moved | (ratio(best.u - old.u, self.near(old.u)) > 1), old)
+        self._point = best.where(has_moved | self.is_far(best.u), old)
         return (self._point.u != old.u).any(1)
 
     def _poll(self, curvature: Curvature, is_polling: Tensor, direction: Tensor | None = None) -> Tensor:

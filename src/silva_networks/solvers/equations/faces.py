@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..products import Product
-from .jacobians import Linearization, probes, ratio
+from .jacobians import Linearization, probes
 
 Prox = Callable[[Tensor, float], Tensor]
 
@@ -38,18 +38,25 @@ class Face:
         return self._here.vjp(move)
 
     def is_left(self, move: Tensor) -> Tensor:
-        """The slopes tell even of a slight crossing, and the values of one that ends on a parallel face."""
+        return self._look(move)[0][:, 0]
+
+    def exit(self, move: Tensor) -> Tensor:
+        """Shortens a `move` out of the face, so that z ends just beyond its edge."""
+        inside = depth = torch.zeros_like(move)
+        for _ in range(_BISECTIONS):
+            middle = (inside + move) / 2
+            is_left, bend = self._look(middle)
+            inside, move = inside.where(is_left, middle), middle.where(is_left, move)
+            depth = torch.where((bend * middle).sum(1, True) < 0, -bend / 2, depth)
+        # Right on an edge, rounding decides the slopes. Where z is stopped, u can go deeper and leave it there.
+        return move + depth
+
+    def _look(self, move: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether `move` leaves the face, and how far that visibly takes z off its straight line. The slopes
+        tell even of a slight crossing, and the values of one that ends on a parallel face."""
         here = self._here
         there = Linearization(self._prox, here.z + move)
         bend = there.value - here.value - self.tangential(move)
-        rounding = 16 * self._eps * (here.z.abs() + move.abs()).amax(1, True)
-        return ((there.vjp(self._probe) - self._slopes).abs().amax(1) > 0.01) | (ratio(bend, rounding) > 1)
-
-    def exit(self, move: Tensor) -> Tensor:
-        """The part of a `move` out of the face that ends just beyond its edge."""
-        inside = torch.zeros_like(move)
-        for _ in range(_BISECTIONS):
-            middle = (inside + move) / 2
-            is_left = self.is_left(middle)[:, None]
-            inside, move = inside.where(is_left, middle), middle.where(is_left, move)
-        return move
+        is_bent = bend.abs().amax(1, True) > 16 * self._eps * (here.z.abs() + move.abs()).amax(1, True)
+        is_turned = (there.vjp(self._probe) - self._slopes).abs().amax(1, True) > 0.01
+        return is_bent | is_turned, bend * is_bent

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 
 import torch
@@ -13,7 +13,7 @@ from ..result import CONVERGED, DIVERGED, MAX_ITER, STALLED
 from .conservation import ConservedSums
 from .degeneracy import Drift, Suspect, is_doubtful
 from .descent import Descent, Objective
-from .jacobians import DenseJacobian, Jacobian, Linearization, PiecewiseJacobian, probes, ratio, reciprocal
+from .jacobians import DenseJacobian, Jacobian, Linearization, PiecewiseJacobian, probes, reciprocal
 from .newton import Newton, Options
 from .progress import Progress, Steps
 from .refinement import Refinement
@@ -77,8 +77,10 @@ class Search:
             is_false = self._sums.release_false(Linearization(self._given(self._all), progress.z), options.tol)
             yield from self._retry(self._all[is_false & (progress.codes == CONVERGED)])
 
-    def minimum(self, objective: Callable[[Tensor], Objective]) -> Steps:
-        """Descent, and Newton's method for the last digits. If that moves far, descent looks again."""
+    def minimum(self, objective: Callable[[Tensor], Objective], limit: int = _MOST_STEPS) -> Generator[None, None, bool]:
+        """Descent, and Newton's method for the last digits. If that moves far, descent looks again. Returns
+        whether the `limit` on its steps cut a descent short."""
+        is_cut_short = False
         progress = self.progress
         for _ in range(_MINIMUM_ROUNDS):
             if not len(rows := progress.rows_with(MAX_ITER)):
@@ -87,14 +89,15 @@ class Search:
             if progress.is_last_step:
                 descent.refuse_saddles()
             else:
-                yield from descent.steps(_MOST_STEPS)
-            resting = progress.z.clone()
+                yield from descent.steps(limit)
+            is_cut_short |= descent.is_cut_short
             left = progress.rows_with(MAX_ITER)
             yield from self._newton(left, 2 * _RETRY_STEPS, descent.here if len(left) == len(rows) else None)
             progress.z[rows] += descent.outward
-            is_far = ratio(progress.z[rows] - resting[rows], 8 * descent.near(resting[rows])) > 1
+            is_far = descent.is_far(progress.z[rows], 8)
             progress.finish(rows[is_far & (progress.codes[rows] == CONVERGED)], MAX_ITER)
         progress.finish(progress.rows_with(MAX_ITER), STALLED)
+        return is_cut_short
 
     def solver(self) -> Refinement:
         """For the gradient, from the Jacobians that the search ended with."""
