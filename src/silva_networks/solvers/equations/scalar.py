@@ -1,7 +1,4 @@
-"""Newton's method for one unknown a sample, in a quarter of the operations that `newton.py` takes.
-
-It finishes only the samples whose root it proves to be simple, and leaves the others untouched.
-"""
+"""One unknown a sample: Newton's method in a quarter of the operations that `newton.py` takes, and bisection."""
 
 from __future__ import annotations
 
@@ -18,10 +15,13 @@ from .newton import Options
 from .progress import Progress
 
 _MOST_STEPS = 14
+_DISTANCES = tuple(sign * 4.0**power for power in range(-2, 16) for sign in (1, -1))
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def simple_roots(function: Product, progress: Progress, options: Options) -> Generator[None, None, Tensor]:
-    """Takes steps on the whole batch, and returns the slopes at their end, (samples, 1)."""
+    """Takes steps on the whole batch, and returns the slopes at their end, (samples, 1). It finishes only
+    the samples whose root it proves to be simple, and leaves the others untouched."""
     tol = options.tol + 2 * options.eps
     ones = torch.ones_like(progress.z)
     here = Linearization(function, progress.z)
@@ -47,6 +47,36 @@ def simple_roots(function: Product, progress: Progress, options: Options) -> Gen
             z, size, step = map(partial(torch.where, is_accepted), moved, (z, size, step / 2))
     _finish_simple(function, here, slope, progress, tol, max(16 * tol, options.eps**0.5))
     return slope
+
+
+def sign_change(function: Product, start: Tensor) -> Tensor:
+    """A point at which `function` changes sign, or NaN. It may be a pole or a jump as well as a root."""
+    sign = nan_if_refused(function, start).sign()
+    unit = start.abs().where(start != 0, 1)
+    beyond = torch.full_like(start, torch.nan)
+    for distance in _DISTANCES:  # One of these points is zero, where many domains end.
+        trial = start + distance * unit
+        beyond = torch.where(beyond.isnan() & (nan_if_refused(function, trial) * sign < 0), trial, beyond)
+        if not beyond.isnan().any():
+            break
+    is_found = ~beyond.isnan()
+    # Halving the count of floats between the ends finds a root of any magnitude in one step for each bit.
+    near, far = _rank(start), _rank(beyond.where(is_found, start))
+    for _ in range(8 * start.element_size() if is_found.any() else 0):
+        middle = (near >> 1) + (far >> 1) + (near & far & 1)
+        is_near = nan_if_refused(function, _ranked(middle, start.dtype)) * sign > 0
+        near, far = middle.where(is_near, near), far.where(is_near, middle)
+    return _ranked(far, start.dtype).where(is_found, torch.nan)
+
+
+def _rank(z: Tensor) -> Tensor:
+    """Integers in the order of the floats."""
+    bits = z.abs().view(_INTEGERS[z.element_size()])
+    return bits.where(z >= 0, -bits)
+
+
+def _ranked(rank: Tensor, dtype: torch.dtype) -> Tensor:
+    return rank.abs().view(dtype) * rank.sign()
 
 
 def _newton_step(here: Linearization, slope: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from .jacobians import DenseJacobian, Jacobian, Linearization, PiecewiseJacobian
 from .newton import Newton, Options
 from .progress import Progress, Steps
 from .refinement import Refinement
-from .scalar import simple_roots
+from .scalar import sign_change, simple_roots
 
 _SHARED_SIZE = 16  # Below this many unknowns, or samples, each sample's own Jacobian is quicker.
 _SHARED_SAMPLES = 3
@@ -53,7 +53,8 @@ class Search:
         self._suspects: list[tuple[Tensor, Suspect]] = []
 
     def root(self) -> Steps:
-        """Newton's method, then descent on the squared equations, then Newton from other starts."""
+        """Newton's method, then descent on the squared equations, then Newton from other starts, which
+        for one unknown include a change of sign."""
         progress = self.progress
         options = self._options
         start = self._start
@@ -165,6 +166,13 @@ class Search:
             rows = rows[progress.codes[rows] != CONVERGED]
             if not len(rows):
                 return
+        if self._start.shape[1] == 1 and not options.is_local:
+            crossing = sign_change(self._equations(rows), self._start[rows])
+            is_found = crossing[:, 0].isfinite()
+            progress.z[rows[is_found]] = crossing[is_found]
+            progress.finish(rows[is_found], MAX_ITER)
+            yield from self._newton(rows[is_found], _RETRY_STEPS)
+            rows = rows[progress.codes[rows] != CONVERGED]
         is_left = progress.codes[first[0]] != CONVERGED
         progress.note(*(part[is_left] for part in first))
         progress.finish(rows, STALLED)
