@@ -80,4 +80,6 @@ def find_root(problem: Problem, config: SolverConfig, verifies: bool = True, **o
                 task.config.max_iter,
             )
             record = search.progress.run(search.root(), "newton")
+            responses = search.conserving.responses() if search.conserving else []
+        task.follow_start_through(responses)
         return task.finish(record, search.progress.z, cache(search.solver))

@@ -13,6 +13,8 @@ from ..products import Product
 from .jacobians import DenseJacobian, Linearization, equilibrate, nearby, rank_tolerance, ratio
 from .kkt import times
 
+_DENOMINATOR = 12
+
 
 class ConservedSums:
     """For each sample, `weights` has a sum in the row of each equation that `is_redundant`."""
@@ -41,15 +43,16 @@ class ConservedSums:
         if not is_null.any():
             return None
         gap = values.masked_fill(is_null, torch.inf).amin(1, True)
-        noise = (tolerance / gap).clamp_max(eps**0.5)[:, :, None]
+        error = tolerance / gap
+        noise = error.clamp_max(eps**0.5)[:, :, None]
         basis = (vectors * is_null[:, None]).mT[:, -int(is_null.sum(1).max()) :]
         # The equations with the largest terms go, since rounding hides the slow processes in them. No sum
         # has another's largest unknown, whose rounding would drown a total of traces.
         _, is_redundant = _echelon(basis, rows * terms[0], noise)
         sums, is_pivot = _echelon(basis, rows * (start.abs() + eps**2 * points[0].z.abs()), noise)
         weights = torch.zeros_like(slopes[0])
-        sums = sums[is_pivot] * rows[is_pivot.nonzero()[:, 0]]
-        weights[is_redundant] = (sums / sums.abs().amax(1, True)).to(weights.dtype)
+        owners = is_pivot.nonzero()[:, 0]
+        weights[is_redundant] = _simplified(sums[is_pivot] * rows[owners], error[owners]).to(weights.dtype)
         return ConservedSums(weights, is_redundant, start, eps)
 
     def imposed(self, function: Product, rows: Tensor) -> Product:
@@ -68,23 +71,43 @@ class ConservedSums:
         self._is_redundant = self._is_redundant & ~is_false[:, None]
         return is_false
 
-    def jacobian(self, point: Linearization) -> DenseJacobian:
-        return _ConservingJacobian(point.matrix, self._weights, self._is_redundant)
+    def jacobian(self, point: Linearization) -> ConservingJacobian:
+        return ConservingJacobian(point.matrix, self._weights, self._is_redundant)
 
 
-class _ConservingJacobian(DenseJacobian):
+class ConservingJacobian(DenseJacobian):
     """A singular Jacobian, whose solutions change no conserved sum."""
 
     def __init__(self, matrix: Tensor, weights: Tensor, is_redundant: Tensor) -> None:
         super().__init__(matrix)
         self.is_singular = True
         self._regular = DenseJacobian(torch.where(is_redundant[:, :, None], weights, matrix))
+        self._weights = weights
         self._is_redundant = is_redundant
+
+    def responses(self) -> list[tuple[Tensor, Tensor]]:
+        """The weights of each sum, and how the root moves with it. Empty unless the sums fix the root."""
+        places = [] if self._regular.is_singular else self._is_redundant.any(0).nonzero()[:, 0].tolist()
+        units = torch.diag_embed(self._is_redundant.to(self._weights.dtype))
+        return [(self._weights[:, k], self._regular.solve(units[:, k]).nan_to_num(0.0, 0.0, 0.0)) for k in places]
+
+    def unreached(self, rhs: Tensor, left: Tensor) -> Tensor:
+        if self._regular.is_singular or not self._is_transposed:
+            return left
+        return times(self._weights.mT, self._regular.transposed().solve(rhs) * self._is_redundant)
 
     def solve(self, rhs: Tensor, tol: float = 0.0) -> Tensor:
         if self._is_transposed:
             return self._regular.transposed().solve(rhs).masked_fill(self._is_redundant, 0)
         return self._regular.solve(rhs.masked_fill(self._is_redundant, 0))
+
+
+def _simplified(sums: Tensor, error: Tensor) -> Tensor:
+    """Weights mostly count atoms, so a sum that is within its relative `error` of simple ratios gets them."""
+    sums = sums / sums.abs().amax(1, True)
+    simple = (sums * _DENOMINATOR).round() / _DENOMINATOR
+    is_simple = (sums - simple).abs() <= error.clamp_max(0.4 / _DENOMINATOR) * sums.abs()
+    return simple.where(is_simple.all(1, True), sums)
 
 
 def _echelon(basis: Tensor, priority: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

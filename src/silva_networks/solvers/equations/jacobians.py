@@ -143,6 +143,10 @@ class Jacobian(ABC):
         """Each row's largest of `magnitudes`, converted to the units of every unknown."""
         return (magnitudes / self._columns).amax(1, True) * self._columns
 
+    def unreached(self, rhs: Tensor, left: Tensor) -> Tensor:
+        """The part of `rhs` that a singular J cannot give, of which a solve has `left` about as much."""
+        return left
+
     @abstractmethod
     def solve(self, rhs: Tensor, tol: float) -> Tensor:
         """J⁻¹ · rhs, with a relative residual of `tol` or less."""

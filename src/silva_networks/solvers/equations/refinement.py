@@ -50,7 +50,7 @@ class Refinement:
         if not self.is_singular:
             return
         # What a singular Jacobian leaves unsolved must be the gradient of a conserved sum.
-        left = rhs - product(progress.z)
+        left = estimate.unreached(rhs, rhs - product(progress.z))
         terms = estimate.terms(progress.z.abs()) + rhs.abs()
         is_left = ratio(left, estimate.largest_term(terms)) > max(self._eps**0.6, 10 * tol)
         if is_left.any() and not (transposed and self._is_conserved(left * is_left[:, None])):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ..products import Product, with_pullback
 from ..result import CONVERGED, DIVERGED, MAX_ITER, STALLED
-from .conservation import ConservedSums
+from .conservation import ConservedSums, ConservingJacobian
 from .degeneracy import Drift, Suspect, is_doubtful
 from .descent import Descent, Objective
 from .jacobians import DenseJacobian, Jacobian, Linearization, PiecewiseJacobian, probes, reciprocal
@@ -100,6 +101,11 @@ class Search:
         progress.finish(progress.rows_with(MAX_ITER), STALLED)
         return is_cut_short
 
+    @cached_property
+    def conserving(self) -> ConservingJacobian | None:
+        """Once the search is over, the Jacobian at the root if the equations conserve any sums."""
+        return self._sums and self._sums.jacobian(Linearization(self._given(self._all), self.progress.z))
+
     def solver(self) -> Refinement:
         """For the gradient, from the Jacobians that the search ended with."""
         jacobian: Jacobian = PiecewiseJacobian(self._jacobians)
@@ -107,15 +113,13 @@ class Search:
             jacobian = self._jacobians[-1][1]
         function = self._given(self._all)
         z = self.progress.z
-        if self._sums:
-            jacobian = self._sums.jacobian(Linearization(function, z))
         drift = None
         if self._suspects:
             uncertainty = torch.zeros_like(z)
             for rows, suspect in self._suspects:
                 uncertainty[rows] = suspect.uncertainty()
             drift = Drift(function, z, uncertainty)
-        return Refinement(function, z, jacobian, self._options.eps, drift)
+        return Refinement(function, z, self.conserving or jacobian, self._options.eps, drift)
 
     def _equations(self, rows: Tensor) -> Product:
         return self._sums.imposed(self._given(rows), rows) if self._sums else self._given(rows)

@@ -158,6 +158,15 @@ class EquationTask(Task):
 
         return counted
 
+    def follow_start_through(self, sums: list[tuple[Tensor, Tensor]]) -> None:
+        """Lets the start act only through conserved `sums`, each given by its weights and the root's response.
+        The equations would cancel the rest of its effect too, but stiff ones only roughly."""
+        if sums:
+            start = self.layout.pack(self.given_start)
+            change = start - start.detach()
+            moves = (self.lifted(move) * (self.lifted(weights) * change).sum(1, True) for weights, move in sums)
+            self.given_start = self.layout.unpack(sum(moves, start.detach()))
+
     def finish(
         self,
         record: SolveRecord,
