@@ -138,6 +138,45 @@ def test_proximal_problems_agree_with_their_programs(kind, spread, dtype):
         close(found, truth, atol=float(truth.abs().max()))
 
 
+@pytest.mark.parametrize("weight", [1e-2, 1e-3])
+@pytest.mark.parametrize("shared", [0, 1])
+def test_a_lasso_with_more_features_than_rows(weight, shared):
+    x, y = torch.randn(15, 30) + shared * torch.randn(15, 1), torch.randn(15)
+    weight = torch.tensor(weight, requires_grad=True)
+    z = minimize(lambda z: (x @ z - y).square().sum() / 2, torch.zeros(30), prox=shrink(weight)).z
+    # The optimality conditions, in float64, prove that these are the minimum's signs.
+    x, y, signs = x.double(), y.double(), z.detach().double().sign()
+    used = x[:, signs != 0]
+    exact = torch.zeros_like(signs)
+    exact[signs != 0] = torch.linalg.solve(used.T @ used, used.T @ y - weight.double() * signs[signs != 0])
+    assert exact.sign().equal(signs)
+    assert (x.T @ (x @ exact - y)).abs().max() < 1.0001 * weight
+    close(z, exact, atol=1)
+    close(*(torch.autograd.grad((v * signs).sum(), weight)[0] for v in (z, exact)), atol=100)
+
+
+@pytest.mark.parametrize("spread", [4, 6])
+@pytest.mark.parametrize("kind", ["box", "simplex", "lasso"])
+def test_float32_with_badly_scaled_columns(kind, spread):
+    x = (torch.randn(30, 10) + torch.randn(30, 1)) * torch.logspace(-spread / 2, spread / 2, 10)
+    y, eye = 2 * torch.randn(30), torch.eye(10).double()
+    P, q = x.T.double() @ x.double(), -x.T.double() @ y.double()
+    if kind == "lasso":  # By its dual.
+        inverse = torch.linalg.cholesky(P).cholesky_inverse()
+        exact = -inverse @ (q + solve_qp(inverse, inverse @ q, eye, -0.1, 0.1).z)
+    else:
+        total = torch.tensor([0.0] * 10 + [1.0 if kind == "simplex" else -torch.inf]).double()
+        exact = solve_qp(P, q, torch.cat((eye, eye.sum(0, True))), total, total.abs().clamp_min(1)).z
+    prox = {"box": box, "simplex": simplex, "lasso": shrink(0.1)}[kind]
+    z = minimize(lambda z: (x @ z - y).square().sum() / 2, torch.zeros(10), prox=prox).z
+    close(z, exact, atol=float(exact.abs().max()))
+
+
+def test_a_valley_whose_curvature_float32_rounds_away():
+    z = minimize(lambda z: (1.5 - z[0]) ** 2 + 1e4 * (z[1] - z[0] ** 2) ** 2, torch.tensor([-1.2, 1])).z
+    close(z, [1.5, 2.25])
+
+
 def test_constraints_on_functions_that_are_not_convex(float64):
     close(minimize(lambda z: -z.square().sum(), torch.zeros(3), prox=box).z, 1)
     close(minimize(lambda z: z @ torch.tensor([3.0, 1.0, 2.0]), torch.ones(3), prox=simplex).z, [0, 1, 0], 1)

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import scipy.optimize
+import scipy.special
 import torch
 from devices.tf32 import TF32
 from torch import nn
@@ -88,6 +89,18 @@ def test_hard_starts(g, start, root, dtype):
 def test_a_small_step_or_value_is_no_root(g, start):
     with pytest.raises(ConvergenceError):
         solve_root(g, torch.tensor(float(start)))
+
+
+def test_a_change_of_sign_is_found_beyond_plateaus_and_at_any_magnitude():
+    levels = torch.linspace(-1, 1, 10, dtype=torch.float64)
+
+    def excess(fermi):
+        return ((fermi - levels) / 0.02).sigmoid().sum() - 9.3
+
+    close(solve_root(excess, levels.new_zeros(())).z, scipy.optimize.brentq(excess, -3, 3))
+    chances = torch.tensor([1e-4, 1e-3, 0.5])
+    z = solve_root(lambda z: torch.tensor(0.3).igamma(z) - chances, torch.ones(3), batch_dims=1).z
+    close(z, scipy.special.gammaincinv(0.3, chances.tolist()))
 
 
 @pytest.mark.parametrize("size", [1, 20])

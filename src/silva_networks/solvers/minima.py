@@ -224,7 +224,10 @@ class _Minimum:
         subgradient = (self.search.progress.z - z) / self._step
         u = preimage(prox, z, subgradient, step)
         for moved, limit in ((z + step * subgradient, 0.5), (u, 1e-3)):
-            if not 0 < step < inf or (ratio(prox(moved, step) - z, z.abs().amax(1, True))[is_known.any(1)] > limit).any():
+            if (
+                not 0 < step < inf
+                or (ratio(prox(moved, step) - z, z.abs().amax(1, True))[is_known.any(1)] > limit).any()
+            ):
                 return None
         return step, u
 

@@ -66,7 +66,9 @@ class ConservedSums:
         size = jacobian.scale(root.z.abs()) + self._eps * self._start.abs()
         allowed = 64 * (tol + self._eps) * jacobian.terms(size)
         # What the other equations leave unmet is passed on to a redundant one.
-        allowed = allowed + 64 * times(self._weights.abs(), root.value.abs() * ~self._is_redundant).sum(1, True)
+        allowed = allowed + 64 * times(self._weights.abs(), root.value.abs() * ~self._is_redundant).sum(
+            1, True
+        )
         is_false = ratio(root.value.where(self._is_redundant, 0), allowed) > 1
         self._is_redundant = self._is_redundant & ~is_false[:, None]
         return is_false
@@ -89,7 +91,9 @@ class ConservingJacobian(DenseJacobian):
         """The weights of each sum, and how the root moves with it. Empty unless the sums fix the root."""
         places = [] if self._regular.is_singular else self._is_redundant.any(0).nonzero()[:, 0].tolist()
         units = torch.diag_embed(self._is_redundant.to(self._weights.dtype))
-        return [(self._weights[:, k], self._regular.solve(units[:, k]).nan_to_num(0.0, 0.0, 0.0)) for k in places]
+        return [
+            (self._weights[:, k], self._regular.solve(units[:, k]).nan_to_num(0.0, 0.0, 0.0)) for k in places
+        ]
 
     def unreached(self, rhs: Tensor, left: Tensor) -> Tensor:
         if self._regular.is_singular or not self._is_transposed:

@@ -244,7 +244,9 @@ class Descent:
     def _face(self) -> Face:
         prox = self._objective.prox
         assert prox is not None
-        return Face(lambda u: prox(u, self._objective.step), self._point.u + self._inward(), self._options.eps)
+        return Face(
+            lambda u: prox(u, self._objective.step), self._point.u + self._inward(), self._options.eps
+        )
 
     def _cross(self, face: Face, move: Tensor, best: _Point) -> tuple[_Point, Tensor]:
         """Follows `move` just over the edge of `face`, which backtracking would only ever approach. Returns
@@ -292,7 +294,11 @@ class Descent:
         for _ in range(len(_CUTS)):
             shifted = old.z - step * old.gradient
             z = prox(shifted, step)
-            u = shifted if step == full_step else preimage(prox, z, (old.z - z) / step - old.gradient, full_step)
+            u = (
+                shifted
+                if step == full_step
+                else preimage(prox, z, (old.z - z) / step - old.gradient, full_step)
+            )
             trial = self._evaluate(torch.where(is_searching[:, None], u, old.u))
             is_accepted = is_searching & (self._change(trial) <= 0)
             best = trial.where(is_accepted, best)

@@ -12,7 +12,8 @@ from torch import Tensor
 from ..products import Product
 from ..result import MAX_ITER, NON_FINITE, STALLED
 from ..stopping import StoppingCriteria
-from .jacobians import DenseJacobian, Jacobian, KrylovJacobian, Linearization, probes, ratio
+from .jacobians import DenseJacobian, Jacobian, Linearization, probes, ratio
+from .matrix_free import KrylovJacobian
 from .progress import Progress, Steps
 
 DENSE_SIZE = 1024
@@ -36,6 +37,7 @@ class Options:
         linear_tol: The relative residual of a matrix-free Newton step.
         damping: The length from which each line search starts.
         is_local: Whether a root far from the start would be the wrong one.
+        conserves: Whether matrix-free steps must keep conserved sums, at the price of their preconditioning.
     """
 
     tol: float
@@ -46,6 +48,7 @@ class Options:
     linear_tol: float = 1e-3
     damping: float = 1.0
     is_local: bool = False
+    conserves: bool = False
 
     @staticmethod
     def of(criteria: StoppingCriteria, **others: Any) -> Options:
@@ -59,7 +62,7 @@ class Options:
         return (
             DenseJacobian(point.matrix)
             if self.is_dense(point.z)
-            else KrylovJacobian(point, extent, self.linear_budget)
+            else KrylovJacobian(point, extent, self.linear_budget, self.conserves)
         )
 
 
@@ -75,6 +78,7 @@ class Newton:
 
     Attributes:
         moves: The latest step that changed each unknown, before any damping.
+        keeps_sums: Whether the steps have left alone any sum that the equations conserve.
     """
 
     _step: Tensor
@@ -95,6 +99,7 @@ class Newton:
         self._progress = progress
         self._options = options
         self._shares = shares
+        self.keeps_sums = True
         self.moves = torch.zeros_like(here.z)
         self._extent = here.z.abs()
         self._is_open = here.value.isfinite().all(1)
@@ -146,6 +151,7 @@ class Newton:
         else:
             self.jacobian = self._options.jacobian(self.here, self._extent)
         self._step = self._correction(self.here)
+        self.keeps_sums &= self.jacobian.keeps_sums
 
     def _resembles(self) -> Tensor:
         """The rows whose own Jacobian acts on a random vector much as the shared one does."""

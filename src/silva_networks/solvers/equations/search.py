@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -14,7 +15,8 @@ from ..result import CONVERGED, DIVERGED, MAX_ITER, STALLED
 from .conservation import ConservedSums, ConservingJacobian
 from .degeneracy import Drift, Suspect, is_doubtful
 from .descent import Descent, Objective
-from .jacobians import DenseJacobian, Jacobian, Linearization, PiecewiseJacobian, probes, reciprocal
+from .jacobians import DenseJacobian, Jacobian, Linearization, PiecewiseJacobian, nearby, probes, reciprocal
+from .matrix_free import KrylovJacobian
 from .newton import Newton, Options
 from .progress import Progress, Steps
 from .refinement import Refinement
@@ -74,12 +76,18 @@ class Search:
             self._sums = ConservedSums.find(self._given(self._all), start, options.eps)
             run = self._begin(rows, start[rows]) if self._sums else run
         yield from self._follow(run, _MOST_STEPS)
-        yield from self._retry(progress.rows_with(STALLED))
+        yield from self._retry(stalled := progress.rows_with(STALLED))
+        if not (run.jacobian.is_direct or options.is_local) and (len(stalled) or not run.keeps_sums):
+            yield from self._conserve_without_matrices()
         if self._sums:
-            is_false = self._sums.release_false(Linearization(self._given(self._all), progress.z), options.tol)
+            is_false = self._sums.release_false(
+                Linearization(self._given(self._all), progress.z), options.tol
+            )
             yield from self._retry(self._all[is_false & (progress.codes == CONVERGED)])
 
-    def minimum(self, objective: Callable[[Tensor], Objective], limit: int = _MOST_STEPS) -> Generator[None, None, bool]:
+    def minimum(
+        self, objective: Callable[[Tensor], Objective], limit: int = _MOST_STEPS
+    ) -> Generator[None, None, bool]:
         """Descent, and Newton's method for the last digits. If that moves far, descent looks again. Returns
         whether the `limit` on its steps cut a descent short."""
         is_cut_short = False
@@ -180,6 +188,18 @@ class Search:
         is_left = progress.codes[first[0]] != CONVERGED
         progress.note(*(part[is_left] for part in first))
         progress.finish(rows, STALLED)
+
+    def _conserve_without_matrices(self) -> Steps:
+        """Solves again where the equations are singular away from the root too, so may conserve sums. Those
+        cannot be listed, but a plain Krylov step is made of values of the equations, and keeps them all."""
+        point = Linearization.at_trial(self._given(self._all), nearby(self._start, 1)[0])
+        rows = self._all[KrylovJacobian(point, point.z.abs(), self._options.linear_budget).misses()]
+        if not len(rows):
+            return
+        self._options = replace(self._options, conserves=True)
+        self.progress.z[rows] = self._start[rows]
+        self.progress.finish(rows, MAX_ITER)
+        yield from self._newton(rows, _MOST_STEPS)
 
     def _squares(self, rows: Tensor) -> Objective:
         """The sum of the squared equations, each in units of its size at the start."""

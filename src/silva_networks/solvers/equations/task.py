@@ -164,7 +164,9 @@ class EquationTask(Task):
         if sums:
             start = self.layout.pack(self.given_start)
             change = start - start.detach()
-            moves = (self.lifted(move) * (self.lifted(weights) * change).sum(1, True) for weights, move in sums)
+            moves = (
+                self.lifted(move) * (self.lifted(weights) * change).sum(1, True) for weights, move in sums
+            )
             self.given_start = self.layout.unpack(sum(moves, start.detach()))
 
     def finish(
