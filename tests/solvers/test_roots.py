@@ -97,7 +97,9 @@ def test_a_change_of_sign_is_found_beyond_plateaus_and_at_any_magnitude():
     def excess(fermi):
         return ((fermi - levels) / 0.02).sigmoid().sum() - 9.3
 
-    close(solve_root(excess, levels.new_zeros(())).z, scipy.optimize.brentq(excess, -3, 3))
+    close(
+        solve_root(excess, levels.new_zeros(())).z, scipy.optimize.brentq(lambda z: excess(z).item(), -3, 3)
+    )
     chances = torch.tensor([1e-4, 1e-3, 0.5])
     z = solve_root(lambda z: torch.tensor(0.3).igamma(z) - chances, torch.ones(3), batch_dims=1).z
     close(z, scipy.special.gammaincinv(0.3, chances.tolist()))

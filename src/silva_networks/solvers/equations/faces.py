@@ -48,7 +48,7 @@ class Face:
             is_left, bend = self._look(middle)
             inside, move = inside.where(is_left, middle), middle.where(is_left, move)
             depth = torch.where((bend * middle).sum(1, True) < 0, -bend / 2, depth)
-        # Right on an edge, rounding decides the slopes. Where z is stopped, u can go deeper and leave it there.
+        # Right on an edge, rounding decides the slopes. Where z is stopped, u can go deeper on its own.
         return move + depth
 
     def _look(self, move: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""One unknown a sample: Newton's method in a quarter of the operations that `newton.py` takes, and bisection."""
+"""One unknown a sample: Newton's method in a quarter of the operations of `newton.py`, and bisection."""
 
 from __future__ import annotations
 

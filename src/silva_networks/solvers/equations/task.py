@@ -159,7 +159,7 @@ class EquationTask(Task):
         return counted
 
     def follow_start_through(self, sums: list[tuple[Tensor, Tensor]]) -> None:
-        """Lets the start act only through conserved `sums`, each given by its weights and the root's response.
+        """Lets the start act only through conserved `sums`: their weights, and the root's responses.
         The equations would cancel the rest of its effect too, but stiff ones only roughly."""
         if sums:
             start = self.layout.pack(self.given_start)
