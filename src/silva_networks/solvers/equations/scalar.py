@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -44,7 +43,8 @@ def simple_roots(function: Product, progress: Progress, options: Options) -> Gen
             z, size, step = moved
         else:
             is_accepted = excess <= 0
-            z, size, step = map(partial(torch.where, is_accepted), moved, (z, size, step / 2))
+            kept = (z, size, step / 2)
+            z, size, step = (torch.where(is_accepted, *pair) for pair in zip(moved, kept, strict=True))
     _finish_simple(function, here, slope, progress, tol, max(16 * tol, options.eps**0.5))
     return slope
 

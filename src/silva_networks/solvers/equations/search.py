@@ -112,7 +112,9 @@ class Search:
     @cached_property
     def conserving(self) -> ConservingJacobian | None:
         """Once the search is over, the Jacobian at the root if the equations conserve any sums."""
-        return self._sums and self._sums.jacobian(Linearization(self._given(self._all), self.progress.z))
+        if self._sums is None:
+            return None
+        return self._sums.jacobian(Linearization(self._given(self._all), self.progress.z))
 
     def solver(self) -> Refinement:
         """For the gradient, from the Jacobians that the search ended with."""
