@@ -12,7 +12,8 @@ from torch import Tensor
 from ..products import Product
 from ..result import MAX_ITER, NON_FINITE, STALLED
 from ..stopping import StoppingCriteria
-from .jacobians import DenseJacobian, Jacobian, KrylovJacobian, Linearization, probes, ratio
+from .jacobians import DenseJacobian, Jacobian, Linearization, probes, ratio
+from .matrix_free import KrylovJacobian
 from .progress import Progress, Steps
 
 DENSE_SIZE = 1024
@@ -36,6 +37,7 @@ class Options:
         linear_tol: The relative residual of a matrix-free Newton step.
         damping: The length from which each line search starts.
         is_local: Whether a root far from the start would be the wrong one.
+        conserves: Whether matrix-free steps must keep conserved sums, at the price of their preconditioning.
     """
 
     tol: float
@@ -46,6 +48,7 @@ class Options:
     linear_tol: float = 1e-3
     damping: float = 1.0
     is_local: bool = False
+    conserves: bool = False
 
     @staticmethod
     def of(criteria: StoppingCriteria, **others: Any) -> Options:
@@ -59,7 +62,7 @@ class Options:
         return (
             DenseJacobian(point.matrix)
             if self.is_dense(point.z)
-            else KrylovJacobian(point, extent, self.linear_budget)
+            else KrylovJacobian(point, extent, self.linear_budget, self.conserves)
         )
 
 
@@ -75,6 +78,7 @@ class Newton:
 
     Attributes:
         moves: The latest step that changed each unknown, before any damping.
+        keeps_sums: Whether the steps have left alone any sum that the equations conserve.
     """
 
     _step: Tensor
@@ -91,16 +95,20 @@ class Newton:
     ) -> None:
         self.here = here
         self.rows = rows
-        self._function = function
+        self.function = function
         self._progress = progress
         self._options = options
         self._shares = shares
+        self.keeps_sums = True
         self.moves = torch.zeros_like(here.z)
         self._extent = here.z.abs()
         self._is_open = here.value.isfinite().all(1)
         self._is_noisy = torch.zeros_like(self._is_open)
         self._damped_steps = torch.zeros_like(rows)
         progress.finish(rows[~self._is_open], NON_FINITE)
+        self._linearize()
+        if shares:
+            self._give_up(self._is_open & self._may_conserve())
 
     @property
     def has_own_jacobian(self) -> bool:
@@ -108,7 +116,6 @@ class Newton:
         return self._is_fresh and not self._shares
 
     def steps(self, limit: int) -> Steps:
-        self._linearize()
         self._measure()
         self._has_travelled = self._excess > 1e3
         for _ in range(limit):
@@ -134,7 +141,7 @@ class Newton:
         self._give_up(self._is_open)
 
     def _evaluate(self, z: Tensor) -> Linearization:
-        return Linearization.at_trial(self._function, z)
+        return Linearization.at_trial(self.function, z)
 
     def _linearize(self) -> None:
         self._is_fresh = True
@@ -144,6 +151,7 @@ class Newton:
         else:
             self.jacobian = self._options.jacobian(self.here, self._extent)
         self._step = self._correction(self.here)
+        self.keeps_sums &= self.jacobian.keeps_sums
 
     def _resembles(self) -> Tensor:
         """The rows whose own Jacobian acts on a random vector much as the shared one does."""
@@ -151,6 +159,15 @@ class Newton:
         weights = probes(1, self.here.z)[0] / self.jacobian.terms(torch.ones_like(self.here.z[:1]))
         mismatch = self.here.vjp(weights.expand_as(self.here.z)) - transposed.times(weights)
         return (ratio(mismatch, transposed.terms(weights.abs())) < 0.5) & (not self.jacobian.is_singular)
+
+    def _may_conserve(self) -> Tensor:
+        """The rows whose own Jacobian all but cancels the sum of equations that the shared one is weakest in.
+        The shared one mixes samples, so it is regular even if each of theirs is singular."""
+        transposed = self.jacobian.transposed()
+        units = self.jacobian.terms(torch.ones_like(self.here.z[:1]))
+        weights = transposed.solve(probes(1, units)[0] * transposed.terms(1 / units), 0.0)
+        left = weights - transposed.solve(self.here.vjp(weights.expand_as(self.here.z)), 0.0)
+        return (left * units).norm(dim=1) > _SLOWEST_REUSE * (weights * units).norm()
 
     def _correction(self, point: Linearization) -> Tensor:
         return self.jacobian.solve(-point.value, self._options.linear_tol)

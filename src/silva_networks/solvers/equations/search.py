@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ..products import Product, with_pullback
 from ..result import CONVERGED, DIVERGED, MAX_ITER, STALLED
+from .conservation import ConservedSums, ConservingJacobian
 from .degeneracy import Drift, Suspect, is_doubtful
 from .descent import Descent, Objective
-from .jacobians import DenseJacobian, Jacobian, Linearization, PiecewiseJacobian, probes, ratio, reciprocal
+from .jacobians import DenseJacobian, Jacobian, Linearization, PiecewiseJacobian, nearby, probes, reciprocal
+from .matrix_free import KrylovJacobian
 from .newton import Newton, Options
 from .progress import Progress, Steps
 from .refinement import Refinement
-from .scalar import simple_roots
+from .scalar import sign_change, simple_roots
 
 _SHARED_SIZE = 16  # Below this many unknowns, or samples, each sample's own Jacobian is quicker.
 _SHARED_SAMPLES = 3
@@ -43,7 +47,8 @@ class Search:
         self, equations: Callable[[Tensor], Product], start: Tensor, options: Options, budget: int | None
     ) -> None:
         self.progress = Progress(start, budget)
-        self._equations = equations
+        self._given = equations
+        self._sums: ConservedSums | None = None
         self._start = start
         self._options = options
         self._all = torch.arange(len(start), device=start.device)
@@ -51,7 +56,8 @@ class Search:
         self._suspects: list[tuple[Tensor, Suspect]] = []
 
     def root(self) -> Steps:
-        """Newton's method, then descent on the squared equations, then Newton from other starts."""
+        """Newton's method, then descent on the squared equations, then Newton from other starts, which
+        for one unknown include a change of sign."""
         progress = self.progress
         options = self._options
         start = self._start
@@ -63,12 +69,28 @@ class Search:
                 return
         elif samples >= _SHARED_SAMPLES and size >= _SHARED_SIZE and options.is_dense(start[:1]):
             yield from self._newton(self._all, _RETRY_STEPS, shares=True)
-        yield from self._newton(progress.rows_with(MAX_ITER), _MOST_STEPS)
-        if len(rows := progress.rows_with(STALLED)):
-            yield from self._retry(rows)
+        if not len(rows := progress.rows_with(MAX_ITER)):
+            return
+        run = self._begin(rows, progress.z[rows])
+        if run.jacobian.may_be_singular:
+            self._sums = ConservedSums.find(self._given(self._all), start, options.eps)
+            run = self._begin(rows, start[rows]) if self._sums else run
+        yield from self._follow(run, _MOST_STEPS)
+        yield from self._retry(stalled := progress.rows_with(STALLED))
+        if not (run.jacobian.is_direct or options.is_local) and (len(stalled) or not run.keeps_sums):
+            yield from self._conserve_without_matrices()
+        if self._sums:
+            is_false = self._sums.release_false(
+                Linearization(self._given(self._all), progress.z), options.tol
+            )
+            yield from self._retry(self._all[is_false & (progress.codes == CONVERGED)])
 
-    def minimum(self, objective: Callable[[Tensor], Objective]) -> Steps:
-        """Descent, and Newton's method for the last digits. If that moves far, descent looks again."""
+    def minimum(
+        self, objective: Callable[[Tensor], Objective], limit: int = _MOST_STEPS
+    ) -> Generator[None, None, bool]:
+        """Descent, and Newton's method for the last digits. If that moves far, descent looks again. Returns
+        whether the `limit` on its steps cut a descent short."""
+        is_cut_short = False
         progress = self.progress
         for _ in range(_MINIMUM_ROUNDS):
             if not len(rows := progress.rows_with(MAX_ITER)):
@@ -77,21 +99,29 @@ class Search:
             if progress.is_last_step:
                 descent.refuse_saddles()
             else:
-                yield from descent.steps(_MOST_STEPS)
-            resting = progress.z.clone()
+                yield from descent.steps(limit)
+            is_cut_short |= descent.is_cut_short
             left = progress.rows_with(MAX_ITER)
             yield from self._newton(left, 2 * _RETRY_STEPS, descent.here if len(left) == len(rows) else None)
             progress.z[rows] += descent.outward
-            is_far = ratio(progress.z[rows] - resting[rows], 8 * descent.near(resting[rows])) > 1
+            is_far = descent.is_far(progress.z[rows], 8)
             progress.finish(rows[is_far & (progress.codes[rows] == CONVERGED)], MAX_ITER)
         progress.finish(progress.rows_with(MAX_ITER), STALLED)
+        return is_cut_short
+
+    @cached_property
+    def conserving(self) -> ConservingJacobian | None:
+        """Once the search is over, the Jacobian at the root if the equations conserve any sums."""
+        if self._sums is None:
+            return None
+        return self._sums.jacobian(Linearization(self._given(self._all), self.progress.z))
 
     def solver(self) -> Refinement:
         """For the gradient, from the Jacobians that the search ended with."""
         jacobian: Jacobian = PiecewiseJacobian(self._jacobians)
         if self._jacobians and len(self._jacobians[-1][0]) == len(self._all):
             jacobian = self._jacobians[-1][1]
-        function = self._equations(self._all)
+        function = self._given(self._all)
         z = self.progress.z
         drift = None
         if self._suspects:
@@ -99,25 +129,34 @@ class Search:
             for rows, suspect in self._suspects:
                 uncertainty[rows] = suspect.uncertainty()
             drift = Drift(function, z, uncertainty)
-        return Refinement(function, z, jacobian, self._options.eps, drift)
+        return Refinement(function, z, self.conserving or jacobian, self._options.eps, drift)
+
+    def _equations(self, rows: Tensor) -> Product:
+        return self._sums.imposed(self._given(rows), rows) if self._sums else self._given(rows)
+
+    def _begin(self, rows: Tensor, at: Tensor | Linearization, shares: bool = False) -> Newton:
+        function = self._equations(rows)
+        here = at if isinstance(at, Linearization) else Linearization(function, at)
+        return Newton(function, here, rows, self.progress, self._options, shares)
 
     def _newton(
         self, rows: Tensor, limit: int, here: Linearization | None = None, shares: bool = False
     ) -> Steps:
-        if not len(rows):
-            return
-        function = self._equations(rows)
-        here = here or Linearization(function, self.progress.z[rows])
-        run = Newton(function, here, rows, self.progress, self._options, shares)
+        if len(rows):
+            yield from self._follow(self._begin(rows, here or self.progress.z[rows], shares), limit)
+
+    def _follow(self, run: Newton, limit: int) -> Steps:
         try:
             yield from run.steps(limit)
         except GeneratorExit:  # The budget is spent, but some rows may have finished.
-            self._conclude(run, function)
+            self._conclude(run)
             raise
-        self._conclude(run, function)
+        self._conclude(run)
 
     def _retry(self, rows: Tensor) -> Steps:
         """The sturdier stages. A sample that none of them solves keeps its first result."""
+        if not len(rows):
+            return
         progress = self.progress
         options = self._options
         first = (rows, progress.z[rows], progress.errors[rows])
@@ -141,9 +180,28 @@ class Search:
             rows = rows[progress.codes[rows] != CONVERGED]
             if not len(rows):
                 return
+        if self._start.shape[1] == 1 and not options.is_local:
+            crossing = sign_change(self._equations(rows), self._start[rows])
+            is_found = crossing[:, 0].isfinite()
+            progress.z[rows[is_found]] = crossing[is_found]
+            progress.finish(rows[is_found], MAX_ITER)
+            yield from self._newton(rows[is_found], _RETRY_STEPS)
+            rows = rows[progress.codes[rows] != CONVERGED]
         is_left = progress.codes[first[0]] != CONVERGED
         progress.note(*(part[is_left] for part in first))
         progress.finish(rows, STALLED)
+
+    def _conserve_without_matrices(self) -> Steps:
+        """Solves again where the equations are singular away from the root too, so may conserve sums. Those
+        cannot be listed, but a plain Krylov step is made of values of the equations, and keeps them all."""
+        point = Linearization.at_trial(self._given(self._all), nearby(self._start, 1)[0])
+        rows = self._all[KrylovJacobian(point, point.z.abs(), self._options.linear_budget).misses()]
+        if not len(rows):
+            return
+        self._options = replace(self._options, conserves=True)
+        self.progress.z[rows] = self._start[rows]
+        self.progress.finish(rows, MAX_ITER)
+        yield from self._newton(rows, _MOST_STEPS)
 
     def _squares(self, rows: Tensor) -> Objective:
         """The sum of the squared equations, each in units of its size at the start."""
@@ -157,10 +215,11 @@ class Search:
 
         return Objective(value, gradient_of(value))
 
-    def _conclude(self, run: Newton, function: Product) -> None:
+    def _conclude(self, run: Newton) -> None:
         """Keeps the run's Jacobian, refuses its roots at infinity, and notes those that may be multiple."""
         self._jacobians.append((run.rows, run.jacobian))
         progress = self.progress
+        function = run.function
         eps = self._options.eps
         is_root = progress.codes[run.rows] == CONVERGED
         if not is_root.any():
