@@ -31,7 +31,7 @@ EXPLICIT_DEPTH = 2
 EARLY_STEPS = (2, 3, 4)
 EARLY_SHARE = 0.9
 TRAINING = SolverConfig(tol=1e-2)
-TESTING = SolverConfig(tol=1e-3, derivative_order=1)  # A tenth of the model's own error in the forces.
+TESTING = SolverConfig(tol=2e-4, derivative_order=1)  # At 1e-3, warm starts make the energy drift.
 
 
 class Encoder(nn.Module):
@@ -51,7 +51,7 @@ class Encoder(nn.Module):
         offsets = positions[:, :, None] - positions[:, None]
         same = torch.eye(len(self.species))[..., None]
         nearness = (1 - same) * (offsets.square().sum(3, True) + same).rsqrt()  # 1 / distance.
-        basis = nearness * (-(6.3 * (nearness - self.centres)).square()).exp()
+        basis = nearness * (-(5 * (nearness - self.centres)).square()).exp()
         radial = torch.einsum("bijn,ijnc->bijc", basis, self.radial[self.species][:, self.species])
         own, gate, others = radial.split([WIDTH, WIDTH, 3 * WIDTH], 3)
         # The pair (i, j) sees each other atom k through three powers of the cosine of the angle jik.
@@ -109,7 +109,9 @@ def train(name, model, frames, validation, minutes):
     weights = list(model.parameters())
     matrices = [weight for weight in weights if weight.ndim == 2 and len(weight) >= WIDTH]
     optimizers = (
-        torch.optim.Muon(matrices, weight_decay=0, momentum=0.9, ns_steps=3, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(
+            matrices, weight_decay=0.1, momentum=0.9, ns_steps=3, adjust_lr_fn="match_rms_adamw"
+        ),
         torch.optim.Adam(
             [weight for weight in weights if weight not in set(matrices)], betas=(0.9, 0.99), fused=True
         ),

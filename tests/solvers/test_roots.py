@@ -364,6 +364,16 @@ def test_equations_on_a_line(order, float64):
     close(torch.autograd.grad(u.sum(), x)[0], wave.sum())
 
 
+def test_a_grid_too_fine_for_float32_is_refused():
+    def bratu(u):
+        padded = torch.nn.functional.pad(u, (1, 1))
+        return (padded[2:] - 2 * u + padded[:-2]) * (len(u) + 1) ** 2 + u.exp()
+
+    assert solve_root(bratu, torch.zeros(1500).double()).z.max() == pytest.approx(0.140539, abs=1e-6)
+    with pytest.raises(ConvergenceError, match="float64"):
+        solve_root(bratu, torch.zeros(1500))
+
+
 def test_a_large_root_with_kinks_and_zeros():
     layer, x = nn.Conv2d(3, 3, 3, padding=1), torch.randn(2, 3, 20, 20, requires_grad=True)
     z = solve_root(lambda z: (layer(z) + x).relu() - z, torch.zeros_like(x), batch_dims=1).z

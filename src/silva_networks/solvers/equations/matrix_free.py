@@ -43,8 +43,8 @@ class KrylovJacobian(Jacobian):
         products = self._rows * self._columns
         ones = torch.ones_like(products)
         is_even = products.amax(1) < 30 * products.amin(1)
-        has_total = ratio(point.vjp(ones), self._terms(ones, True)) < 100 * torch.finfo(ones.dtype).eps
-        is_similar = is_even | has_total | conserves
+        self._has_total = ratio(point.vjp(ones), self._terms(ones, True)) < 100 * torch.finfo(ones.dtype).eps
+        is_similar = is_even | self._has_total | conserves
         self._rows = torch.where(is_similar[:, None], products.amin(1, True) / self._columns, self._rows)
         self.keeps_sums = bool(is_similar.all())
 
@@ -57,6 +57,17 @@ class KrylovJacobian(Jacobian):
             if not (is_missed := left.norm(dim=1) > _MISSED).any():
                 break
         return is_missed
+
+    def may_hide_an_error(self, eps: float) -> Tensor:
+        """The rows in which a small Newton step does not show that a root is near. Either the solve for the
+        step failed, or the equations' rounding drowns a smooth error, as on a fine grid in float32."""
+        z = self._point.z
+        value = self._point.value
+        left = (self.times(self.solve(value, 1e-3)) - value) * self._rows
+        is_unsolved = left.norm(dim=1) > 0.1 * (value * self._rows).norm(dim=1)
+        cancels = (self.times(z).abs() < 1e3 * eps * self.terms(z.abs())).to(z.dtype).mean(1) > 0.5
+        is_drowned = cancels & ~self._has_total
+        return is_unsolved | (is_drowned & self.misses() if is_drowned.any() else False)
 
     def solve(self, rhs: Tensor, tol: float) -> Tensor:
         before, after = (self._columns, self._rows) if self._is_transposed else (self._rows, self._columns)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..products import Product, with_pullback
-from ..result import CONVERGED, DIVERGED, MAX_ITER, STALLED
+from ..result import CONVERGED, DIVERGED, MAX_ITER, SINGULAR, STALLED
 from .conservation import ConservedSums, ConservingJacobian
 from .degeneracy import Drift, Suspect, is_doubtful
 from .descent import Descent, Objective
@@ -79,6 +79,8 @@ class Search:
         yield from self._retry(stalled := progress.rows_with(STALLED))
         if not (run.jacobian.is_direct or options.is_local) and (len(stalled) or not run.keeps_sums):
             yield from self._conserve_without_matrices()
+        if not (run.jacobian.is_direct or options.is_local) and options.eps > 1e-10:
+            self._refuse_imprecise_roots()
         if self._sums:
             is_false = self._sums.release_false(
                 Linearization(self._given(self._all), progress.z), options.tol
@@ -202,6 +204,13 @@ class Search:
         self.progress.z[rows] = self._start[rows]
         self.progress.finish(rows, MAX_ITER)
         yield from self._newton(rows, _MOST_STEPS)
+
+    def _refuse_imprecise_roots(self) -> None:
+        """Unlike a factorisation, a Krylov solve that is beyond its precision gives a small step."""
+        if len(rows := self.progress.rows_with(CONVERGED)):
+            point = Linearization(self._equations(rows), self.progress.z[rows])
+            jacobian = KrylovJacobian(point, self._start[rows].abs(), conserves=self._options.conserves)
+            self.progress.finish(rows[jacobian.may_hide_an_error(self._options.eps)], SINGULAR)
 
     def _squares(self, rows: Tensor) -> Objective:
         """The sum of the squared equations, each in units of its size at the start."""

@@ -35,6 +35,7 @@ _REMEDIES = {
     "exp(-z) does to 0; check that a finite solution exists, or add a bound or a penalty",
     NON_FINITE: "the function or its gradient is NaN or infinite at the start; check the inputs, and start "
     "inside the function's domain",
+    SINGULAR: "the equations are too ill-conditioned for their rounding, as on a fine grid; use float64",
 }
 _BACKWARD_REMEDIES = {
     STALLED: "the Jacobian at the solution is too nearly singular to solve with; use float64",
