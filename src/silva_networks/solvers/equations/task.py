@@ -31,8 +31,8 @@ from .progress import Progress, Steps
 
 _REMEDIES = {
     STALLED: "no step led nearer to a solution; check that one exists, start closer to it, or use float64",
-    DIVERGED: "the iterates ran off towards infinity, where the function may only tend to its goal, as "
-    "exp(-z) does to 0; check that a finite solution exists, or add a bound or a penalty",
+    DIVERGED: "the iterates ended where the function is flat to rounding, as exp(-z) is on its way to "
+    "infinity; check that a finite solution exists, add a bound or a penalty, or use float64",
     NON_FINITE: "the function or its gradient is NaN or infinite at the start; check the inputs, and start "
     "inside the function's domain",
     SINGULAR: "the equations are too ill-conditioned for their rounding, as on a fine grid; use float64",
