@@ -336,17 +336,16 @@ def bratu(side):
     return {"seconds": seconds, "mb": peak_megabytes(step), "error": float(max(map(abs, errors)))}
 
 
-def sinkhorn(blur, method, points=400):
+def sinkhorn(blur, method, points=400, tuned=True):
     """The gradient of a random function of the plan, by the cost matrix. Both sides get their
-    loosest accurate tolerance."""
+    loosest accurate tolerance. `tuned` is the manual's choice of solvers, and otherwise they are `auto`."""
     torch.manual_seed(0)
+    solvers = {"solver": "anderson", "history": 20, "backward_solver": "gmres"} if tuned else {}
     cost = torch.cdist(*torch.rand(2, points, 2, dtype=torch.float64)).square()
     mass = torch.full((points,), 1 / points, dtype=torch.float64)
 
     def plan(tol, cost):
-        config = silva.SolverConfig(
-            "anderson", tol=tol, stop_mode="absolute", history=20, backward_solver="gmres"
-        )
+        config = silva.SolverConfig(tol=tol, stop_mode="absolute", **solvers)
         kernel = (cost / -blur).exp()
 
         def update(g):
@@ -387,3 +386,7 @@ def jobs():
     yield {f"layers/bratu/{side**2}": partial(bratu, side) for side in (100, 317)}
     for method, blurs in (("sinkhorn", (0.05, 0.01, 0.002)), ("sinkhorn_log", (0.05, 0.01))):
         yield {f"layers/transport/{blur}/{method}": partial(sinkhorn, blur, method) for blur in blurs}
+    yield {
+        f"layers/transport/{blur}-with-auto/sinkhorn": partial(sinkhorn, blur, "sinkhorn", tuned=False)
+        for blur in (0.05, 0.01, 0.002)
+    }
