@@ -24,6 +24,7 @@ CONTEXT = 64
 SLOPES = torch.tensor([2, 0.7, 0.25, 0.06])  # How quickly each head's attention fades with distance.
 MOST_STEPS = 16
 THRESHOLDS = (1, 0.2, 0.1, 0.05, 0.03, 0.02, 0.01, 0.005)
+SHOWN_THRESHOLD = 0.01  # A fine one, so that the picture shows where the model hesitates.
 
 
 class Block(nn.Module):
@@ -208,7 +209,7 @@ def draw(scores, text, steps, path):
     shown = right.imshow(steps.view(-1, 40), "Oranges", vmin=1, vmax=steps.max() + 1, aspect="auto")
     for place, character in enumerate(text.replace("\n", "¶")):
         right.text(place % 40, place // 40, character, ha="center", va="center", family="monospace")
-    right.set(title="Steps after each character of a held-out text", xticks=[], yticks=[])
+    right.set(title=f"Steps after each character, at a threshold of {SHOWN_THRESHOLD}", xticks=[], yticks=[])
     figure.colorbar(shown, ticks=range(1, steps.max() + 1))
     figure.savefig(path, dpi=110)
 
@@ -241,7 +242,7 @@ def main(argv=None):
         cached, uncached = (generate(model, test[:8], options.length, halt, use) for use in (True, False))
         result["ours"]["cached_equals_uncached"] = torch.equal(cached, uncached)
         print("".join(alphabet[token] for token in cached))
-        steps = model.cached(test[None, :320], halt)[1]
+        steps = model.cached(test[None, :320], model.has_settled(SHOWN_THRESHOLD))[1]
     draw(scores, text[-len(test) :][:320], steps, options.picture)
     print(json.dumps(result))
     return result

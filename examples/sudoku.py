@@ -15,6 +15,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
+from joblib import Parallel, delayed
 from torch import nn
 from torch.nn import functional as F
 
@@ -122,7 +123,7 @@ def truncated_steps(cell, puzzles):
             yield z, groups, is_right
 
 
-def train(cell, steps, minutes):
+def train(name, cell, steps, minutes):
     matrices = [cell.bid.weight, cell.hidden.weight, cell.change.weight]
     others = [p for p in cell.parameters() if p not in set(matrices)]
     optimizers = torch.optim.Muon(matrices, 0.015, 0.01, 0.9), torch.optim.AdamW(others, 0.01, (0.9, 0.98))
@@ -137,8 +138,8 @@ def train(cell, steps, minutes):
             schedule = min(0.01 + 30 * spent, 1, 1.5 * (1 - spent))
             optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * schedule
             optimizer.step()
-        if update % 1000 == 0:
-            print(f"{spent:4.0%} of training, {update} updates, loss {loss.item():.3f}", flush=True)
+        if update % 2000 == 0:
+            print(f"{name}: {spent:.0%} of training, {update} updates, loss {loss.item():.3f}", flush=True)
         if spent == 1:
             return
 
@@ -192,6 +193,17 @@ def solved_within(steps):
     return (steps <= torch.arange(1, TRIES * STEPS_A_TRY + 1)[:, None]).double().mean(1)
 
 
+def fit(name, steps, training, validation, options):
+    """A trained cell, and the share of the validation puzzles that each depth solves."""
+    torch.set_num_threads(1)  # So that this thread's time is all the time.
+    torch.manual_seed(options.seed)
+    cell = Cell()
+    train(name, cell, steps(cell, training), options.minutes)
+    curve = solved_within(evaluate(think, cell, validation)[1])
+    print(f"{name}: {curve[-1]:.1%} of the validation puzzles solved", flush=True)
+    return cell, curve
+
+
 def draw(steps, result, path):
     figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")
     left.hist(steps[steps.isfinite()], torch.logspace(0, 3.3, 34).round().unique() + 0.5)
@@ -211,21 +223,16 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds sudoku/sudoku.csv")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--minutes", type=float, default=2.75, help="of training, for each of the two models")
+    parser.add_argument("--minutes", type=float, default=5.5, help="of training, for both models at once")
     parser.add_argument("--picture", type=Path, default="sudoku.png")
     options = parser.parse_args(argv)
-    torch.set_num_threads(1)  # So that this thread's time is all the time.
     groups, is_right = read(options.data / "sudoku" / "sudoku.csv")
     ends = [len(groups) * 8 // 10, len(groups) * 9 // 10]
     training, validation, test = zip(groups.tensor_split(ends), is_right.tensor_split(ends), strict=True)
-    cells = []
-    curves = []
-    for steps in (pooled_steps, truncated_steps):
-        torch.manual_seed(options.seed)
-        cells.append(Cell())
-        train(cells[-1], steps(cells[-1], training), options.minutes)
-        curves.append(solved_within(evaluate(think, cells[-1], validation)[1]))
-        print(f"{steps.__name__}: {curves[-1][-1]:.1%} of the validation puzzles solved", flush=True)
+    ways = {"ours": pooled_steps, "baseline": truncated_steps}
+    fitted = Parallel(2)(delayed(fit)(*way, training, validation, options) for way in ways.items())
+    cells, curves = zip(*fitted, strict=True)
+    torch.manual_seed(options.seed)
 
     # The least depth that comes within a point of our score, or else the least that gives its own best.
     depth = 1 + int((curves[1] < min(curves[0][-1] - 0.01, curves[1][-1]) - 1e-9).sum())

@@ -4,6 +4,7 @@ import runpy
 import time
 from pathlib import Path
 
+import joblib
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -72,7 +73,8 @@ def test_sudoku_solves_easy_puzzles(tiny_run, tmp_path):
     written(tmp_path / "sudoku" / "sudoku.csv", "\n".join(["puzzle,solution", *lines]))
     names = example("sudoku")
     names["main"].__globals__["TRIES"] = 2
-    figures = tiny_run(names, "--minutes", "1.5")
+    with joblib.parallel_config("sequential"):  # Another process would not have the test's clock.
+        figures = tiny_run(names, "--minutes", "1.5")
     assert figures["ours"]["score"] >= 0.75
     assert 1 <= figures["ours"]["evaluations"] < 60
 

@@ -105,7 +105,7 @@ def test_odd_sizes_halve_upwards_and_no_pixel_is_lost(mode):
 
 
 def test_a_new_model_converges_on_blank_faint_and_glaring_images():
-    x = torch.rand(4, 3, 8, 8) * torch.tensor([0, 1e-4, 1, 255]).view(4, 1, 1, 1)
+    x = torch.rand(4, 3, 16, 16) * torch.tensor([0, 1e-4, 1, 255]).view(4, 1, 1, 1)
     result = silva.SILVAMultiscaleDEQ(3, (4, 8, 8))(x, return_result=True)
     sum(state.square().sum() for state in result.states).backward()
     assert max(result.solver_result.iterations, result.solver_result.backward.iterations) <= 30
