@@ -152,7 +152,8 @@ class Rounding:
         if not is_plain and self._system.layout.eps < 1e-6:
             presumed = np.where(monitor.amplification > ILL_CONDITIONED, 1 / 64, 1 / 8)[:, None]
         level = self.level(now, presumed)
-        unmet = now.residual > np.maximum(monitor.allowed, _BURIED * self._noise(now) * at_floor[:, None])
+        buried = at_floor * np.where(monitor.amplification > ILL_CONDITIONED, 1, _BURIED)
+        unmet = now.residual > np.maximum(monitor.allowed, buried[:, None] * self._noise(now))
 
         def spread(norms: Floats) -> Floats:
             return samples.norm(np.where(unmet, norms / (level + 1e-300), 0))
@@ -171,7 +172,8 @@ class Rounding:
                 # Noise moves the state as a random walk does, and drift in proportion to the steps.
                 drifting = spread(now.move) > 1.5 * count**0.5 * steps.damping * residual
             if not is_plain:
-                drifting &= spread(monitor.change()) < 0.5 * residual
+                # A jump along a slow mode may nearly halve the residual, and leave its direction.
+                drifting &= spread(monitor.change()) < (0.5 if steps.damping is None else 1) * residual
             if steps.damping is None:  # Such a method may come to rest in the noise, with a steady residual.
                 drifting &= samples.any(unmet & (now.residual > _BURIED * self._noise(now)))
         has_stopped = (residual > 0.5 * spread(before.residual)) & ~drifting
