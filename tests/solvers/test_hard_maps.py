@@ -26,7 +26,7 @@ def test_hard_problems_are_solved(first):
     assert outcomes["right"] > 65
 
 
-@pytest.mark.parametrize("seed", [1877, 3319, 4239, 4509, 6101, 6612])
+@pytest.mark.parametrize("seed", [1877, 3319, 4239, 4509, 6101, 6612, 13987, 15205, 16661, 16969])
 def test_a_slow_small_entry_is_not_noise_and_no_jump_crosses_a_saddle(seed):
     assert outcome(seed) == "right"
 

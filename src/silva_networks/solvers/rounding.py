@@ -201,10 +201,13 @@ class Rounding:
         for _ in range(2):
             move = self._random_move(check.z, width)
             a, b, c, d = (system.try_evaluate(check.z + count * move) for count in range(1, 5))
-            third, first = np.nan_to_num(layout.block_norms((d - a) - 3 * (c - b), d - a), posinf=0)
+            norms = np.nan_to_num(layout.block_norms((d - a) - 3 * (c - b), d - a, 3 * move), posinf=0)
+            third, first, _ = norms
+            roughness, rise, run = map(system.samples.norm, norms)
+            is_valid = (widening == 1) | (3 * roughness / 20**0.5 > _ROUGH * rise)
             # A block also gets the noise of what feeds it, in proportion to how it responds to them.
-            share = system.samples.norm(third) / (system.samples.norm(first) + 1e-300)
-            is_valid = (widening == 1) | (3 * share / 20**0.5 > _ROUGH)
+            # A map that hardly rises along the line has no more noise for that.
+            share = roughness / (np.maximum(rise, 0.5 * run) + 1e-300)
             deviation = np.maximum(third, np.minimum(share, 1)[:, None] * first) / 20**0.5
             deviations.append(deviation * is_valid[:, None])
         ratio = (system.samples.norm(deviations[0]) / system.samples.norm(deviations[1]))[:, None]
