@@ -27,6 +27,7 @@ BATCH = 12
 STEPS_AN_UPDATE = 6
 STEPS_A_TRY = 60  # A puzzle that is still unsolved then starts again, from another random state.
 TRIES = 32
+TILT = 0.1  # The size of a retry's random push.
 COMMITMENT = 4  # The final weight of the loss that makes the cell guess.
 PADDING = 4 * 81  # The group of the candidates that only fill a tensor up.
 
@@ -65,8 +66,9 @@ class Cell(nn.Module):
         self.readout = nn.Linear(WIDTH, 1)
         self.evaluations = 0  # Counted for each puzzle.
 
-    def forward(self, z, groups):
+    def forward(self, z, groups, tilt=0):
         self.evaluations += len(z)
+        z = z + tilt
         bids = self.bid(z).clamp(-20, 20).exp().unflatten(-1, (4, HEADS))
         shares = (bids / group_sums(bids, groups)).flatten(2)
         features = torch.cat([z, 2 * shares, 0.5 * (1.001 - shares).log()], -1)
@@ -94,6 +96,11 @@ class Cell(nn.Module):
 
 def random_state(groups):
     return torch.randn(*groups.shape[:2], WIDTH)
+
+
+def random_tilt(groups, attempt):
+    """The cell soon forgets its start, so a retry also gets a push that lasts, and guesses differently."""
+    return (TILT if attempt else 0) * random_state(groups)
 
 
 def random_batches(puzzles):
@@ -150,11 +157,12 @@ def think(cell, groups):
     choices = torch.zeros(groups.shape[:2], dtype=torch.bool)
     steps = torch.zeros(len(groups), dtype=torch.long)
     rows = torch.arange(len(groups))
-    for _ in range(TRIES):
+    for attempt in range(TRIES):
         left = groups[rows]
         result = layer(
             random_state(left),
             left,
+            random_tilt(left, attempt),
             halt=lambda step, left=left: cell.is_solved(step.z, left[step.index]),
             return_result=True,
         )
@@ -171,8 +179,8 @@ def fixed_depth(cell, groups, depth):
     choices = torch.zeros(groups.shape[:2], dtype=torch.bool)
     for step in range(depth):
         if step % STEPS_A_TRY == 0:
-            z = random_state(groups)
-        z = cell(z, groups)
+            z, tilt = random_state(groups), random_tilt(groups, step // STEPS_A_TRY)
+        z = cell(z, groups, tilt)
         choices = torch.where(cell.is_solved(z, groups)[:, None], cell.chosen(z, groups), choices)
     return choices, torch.full((len(groups),), depth)
 
