@@ -360,6 +360,19 @@ def test_auto_returns_to_plain_steps_where_mixing_gains_nothing():
     assert (result.z - torch.linalg.solve(torch.eye(128) - turn, x)).norm() < 1e-3 * result.z.norm()
 
 
+@pytest.mark.parametrize(("spectrum", "most_share"), [("circle", 1.15), ("two points", 0.75)])
+def test_a_short_solve_is_mixed_only_where_that_saves_steps(spectrum, most_share):
+    basis, x = torch.linalg.qr(torch.randn(256, 256)).Q, torch.randn(256, 256)
+    w = 0.7 * (basis if spectrum == "circle" else basis * torch.randn(256).sign() @ basis.T)
+    mixed, plain = (
+        solve_equilibrium(lambda z: z @ w + x, torch.zeros_like(x), SolverConfig(solver=solver), batch_dims=1)
+        for solver in ("auto", "picard")
+    )
+    exact = torch.linalg.solve(torch.eye(256).double() - w, x.double(), left=False)
+    assert (mixed.z - exact).norm() < 1e-5 * exact.norm()
+    assert mixed.iterations <= most_share * plain.iterations
+
+
 def test_an_iteration_that_blows_up_does_not_cost_the_answer():
     wild = Iteration(lambda z: 1e20 * z * z + 1, torch.ones(3))
     result = solve(Problem(lambda z: 0.5 * z + 1, torch.zeros(3), iteration=lambda: wild), SolverConfig())

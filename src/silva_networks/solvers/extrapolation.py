@@ -29,6 +29,7 @@ from .system import System
 
 _WORTHWHILE = 0.9  # The least fall of the residual for which to jump.
 _GOOD = 0.75  # A fall that repays the mixing.
+_FEW_STEPS = 32  # With no more than these left, mixing ends if it gains nothing.
 _SHORT_JUMP = 0.05  # As a share of the way from the start. A longer jump is tested first.
 _LONGEST_JUMP = 1.5  # In the same terms.
 _PROBE = 0.38  # Where along a jump it is tested. A symmetric bend would pass at the middle.
@@ -60,6 +61,8 @@ class Extrapolation(Picard):
         self._is_nonnegative = True  # Some row has been, at every jump.
         self._taken = 0
         self._poor_jumps = 0
+        self._has_paid = False  # A jump has saved more than a stride, so mixing stays on.
+        self._is_futile = False  # The latest would have saved under half of one.
         self._start: Tensor | None = None
         self._radius: Any = np.inf  # How far each row may jump.
         self._mixer: Mixer | None = None
@@ -69,10 +72,12 @@ class Extrapolation(Picard):
         cycle = self._period * self._stride
         is_paying = self._mixer is not None and not self._poor_jumps
         has_begun = self._taken > 0 or system.problem.cost == "expensive"
-        if not has_begun or monitor.remaining <= (cycle / 2 if is_paying else max(self._worthwhile, cycle)):
+        worthwhile = max(self._worthwhile, cycle, _FEW_STEPS * self._is_futile)
+        if not has_begun or monitor.remaining <= (cycle / 2 if is_paying else worthwhile):
             self._mixer = None
             return min(steps, max(self.reach, cycle))
         if self._mixer is None:
+            self._is_futile = False
             self._mixer = Mixer(self._history, self._ridge)
             self._repelling = None
             steps = int(
@@ -89,12 +94,15 @@ class Extrapolation(Picard):
             self._mixer = None
             return self.repeat(system, x, steps), steps
         focus = monitor.focus()
-        for _ in range(steps // cycle):
+        for taken in range(cycle, steps + 1, cycle):
             for _ in range(self._period):
                 previous = x
                 x = self.repeat(system, x, self._stride)
                 self._mixer.remember(x - previous, x)
             x = self._jump(system, self._mixer, monitor, x, focus)
+            if self._is_futile:
+                self._mixer = None
+                return self.repeat(system, x, steps - taken), steps
         if self._poor_jumps >= 2 and cycle <= max(8, self._taken // 8):
             self._stride *= 2
             self._mixer = None
@@ -118,6 +126,14 @@ class Extrapolation(Picard):
             leaving = _is_leaving(latest, overlaps[:, mixer.slots()[-1]], last_change, noise)
             self.magnified = np.where(monitor.open & leaving, self.jumped, self.magnified)
         fall = np.sqrt(np.maximum(1 - (weights * overlaps).sum(1) / latest, 0))
+        if monitor.remaining <= _FEW_STEPS and self._period > 2 and not self._has_paid:
+            # Mixing gains nothing where the eigenvalues fill a disc, as those of random weights do.
+            saved = np.log(fall) / np.log(latest / oldest) * 2 * len(mixer.slots())  # In strides.
+            typical = np.median(saved[monitor.open])
+            self._has_paid = typical > 1
+            self._is_futile = 0 <= typical < 0.5
+            if self._is_futile:
+                return x
         # Large weights can fit any residual with the rounding in the changes.
         rounding = 0.5 * system.layout.eps * monitor.focused_size * np.linalg.norm(weights, axis=1)
         wanted = monitor.open & (fall < _WORTHWHILE) & (latest <= 1.001 * oldest) & (rounding**2 < latest)
