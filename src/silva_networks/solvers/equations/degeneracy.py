@@ -23,6 +23,7 @@ _DISTANCES = (1, 4, 7, 8, 16)
 _HIGHEST_POWER = 7
 _BISECTIONS = 1100  # Enough to come back from the largest float.
 _ROUNDS = 6
+_STRETCH = 256
 
 
 def is_doubtful(
@@ -30,12 +31,20 @@ def is_doubtful(
 ) -> Tensor:
     """The rows whose equations bend within a few of Newton's last `moves`. At a regular root those moves
     are far too short for that."""
+    is_bent = _bends(function, here, jacobian, moves, eps)
+    # Over the shortest moves rounding looks like a bend. Unlike a true one, it does not grow with the move.
+    if is_bent.any() and (is_short := is_bent & (ratio(moves, here.z.abs()) < eps**0.5)).any():
+        is_bent &= ~is_short | _bends(function, here, jacobian, moves * (_STRETCH * is_short[:, None]), eps)
+    return is_bent | ~moves.any(1) | jacobian.singular
+
+
+def _bends(function: Product, here: Linearization, jacobian: Jacobian, moves: Tensor, eps: float) -> Tensor:
     near, far = (nan_if_refused(function, here.z.sub(moves, alpha=count)) for count in (4, 8))
     bend = jacobian.solve(far.sub(near, alpha=2).add_(here.value), _ROUGH)
     lengths = moves.abs()
     felt = jacobian.scale(lengths / eps**2) * eps**2  # The terms of a move towards zero would underflow.
     allowed = torch.minimum(felt, lengths.amax(1, True)).add_(here.z.abs(), alpha=16 * eps)
-    return (ratio(bend, allowed) > 0.5) | ~moves.any(1) | jacobian.singular
+    return ratio(bend, allowed) > 0.5
 
 
 class Suspect:
