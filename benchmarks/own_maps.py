@@ -164,7 +164,7 @@ class MapBench:
     def step(self, solve, problem=None, f=None):
         module, x, cotangent = problem or self.problem
         leaves = [x.detach().requires_grad_(), *module.parameters()]
-        z = solve(f or module, leaves[0], leaves[1:])
+        z = solve(module if f is None else f, leaves[0], leaves[1:])
         return z.detach(), dict(enumerate(torch.autograd.grad(z, leaves, cotangent)))
 
     @cached_property

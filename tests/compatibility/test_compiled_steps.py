@@ -94,6 +94,17 @@ def test_a_hook_is_not_left_out_of_a_program_that_was_compiled_without_it():
     assert_close(solve(hooked=True), -solve(hooked=False))
 
 
+def test_a_channels_last_kernel_of_one_pixel():
+    class Pixelwise(nn.Conv2d):
+        def forward(self, z, x):
+            return torch.tanh(0.5 * super().forward(z) + x)
+
+    layer = Pixelwise(6, 6, 1).to(memory_format=torch.channels_last)
+    assert_right(
+        lambda cell, x: DEQLayer(cell, COMPILED)(torch.zeros_like(x), x), layer, torch.randn(3, 6, 5, 5)
+    )
+
+
 def test_a_spectral_norm_compiles():
     cell = Gated()
     nn.utils.parametrizations.spectral_norm(cell.inner)

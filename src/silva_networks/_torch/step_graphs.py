@@ -41,7 +41,7 @@ class StepProgram(NamedTuple):
         step = self.step
         with torch.no_grad():
             shared = [_contiguous(value) for value in self.set_up(*map(_contiguous, constants))]
-        return lambda parts: step([*map(Tensor.contiguous, parts), *shared])
+        return lambda parts: step([*map(_contiguous, parts), *shared])
 
 
 def inductor_options(device: torch.device) -> dict[str, Any]:
@@ -122,4 +122,7 @@ def _is_view(node: fx.Node) -> bool:
 
 
 def _contiguous(value: Any) -> Any:
-    return value.contiguous() if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    # A contiguous 1 × 1 kernel may have channels-last strides, from which a convolution takes its layout.
+    return value.contiguous().view(-1).view(value.shape) if value.ndim > 3 else value.contiguous()
