@@ -53,6 +53,11 @@ nav:
   - Looped models: looped.md
   - Roots, minima and programs: roots.md
   - Your own data: own-data.md
+  - Examples:
+      - Sudoku: examples/sudoku.md
+      - A looped transformer: examples/looped_text.md
+      - Deblurring: examples/deblurring.md
+      - A force field: examples/force_field.md
   - Families:
       - Choosing a family: families.md
       - Vectors:
