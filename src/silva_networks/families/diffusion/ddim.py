@@ -93,7 +93,8 @@ class Coefficients:
         variance = (eta**2 * (1 - level / next_level) * next_rest / rest).clamp_min(0)
         squares = torch.stack((level, rest, next_level, next_rest - variance, variance))
         roots = squares.clamp_min(0).sqrt().to(torch.promote_types(like.dtype, torch.float32))
-        return Coefficients(*roots.to(like.device).view(5, -1, *[1] * like.ndim).unbind())
+        rows = roots.to(like.device).view(5, -1, *[1] * like.ndim)
+        return Coefficients(*map(Tensor.clone, rows))  # An exported loop refuses views of one tensor.
 
     def __getitem__(self, index: slice) -> Coefficients:
         return Coefficients(*(value[index] for value in vars(self).values()))
