@@ -105,6 +105,23 @@ def test_a_channels_last_kernel_of_one_pixel():
     )
 
 
+def test_large_products_at_any_batch_and_under_autocast(monkeypatch):
+    monkeypatch.setattr("silva_networks._torch.kernels.ENABLED", torch.backends.mkldnn.is_available())
+
+    class Wide(Gated):
+        def forward(self, z, x):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(z, x)
+
+    def solve(cell, x):
+        with torch.autocast("cpu"):
+            return DEQLayer(cell, COMPILED, batch_dims=1)(torch.zeros_like(x), x)
+
+    cell = Wide(128)
+    for batch in (300, 5):
+        assert_right(solve, cell, torch.randn(batch, 128))
+
+
 def test_a_spectral_norm_compiles():
     cell = Gated()
     nn.utils.parametrizations.spectral_norm(cell.inner)

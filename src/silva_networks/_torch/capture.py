@@ -23,6 +23,7 @@ from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.exc import InvalidCxxCompiler
 from torch.fx.experimental import _config as shape_config
 
+from .modes import full_precision
 from .step_graphs import Step, StepProgram, build, inductor_options, stand_in
 
 Kind = Literal["step", "adjoint", "autograd"]
@@ -163,7 +164,8 @@ class Capturer:
                 point = [given[count + places[number]].detach().requires_grad_() for number in range(count)]
                 pairs = zip(graph(*_replaced(given[count:], places, point)), given[:count], strict=True)
                 tracked, cotangents = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
-            products = torch.autograd.grad(tracked, point, cotangents, allow_unused=True)
+            with full_precision(point[0].device):  # Autocast would round what the map kept in float32.
+                products = torch.autograd.grad(tracked, point, cotangents, allow_unused=True)
             pairs = zip(products, point, strict=True)
             return [torch.zeros_like(part) if v is None else v.contiguous() for v, part in pairs]
 

@@ -1,4 +1,4 @@
-"""Matrix products and tanh for the families' own steps, where PyTorch's usual kernels are slow.
+"""Matrix products and tanh for the families' own steps and compiled ones, where PyTorch's usual kernels are slow.
 
 PyTorch takes both from Intel's MKL. On an AMD processor with AVX-512, oneDNN, which PyTorch also
 carries, and NumPy are quicker, and as accurate. oneDNN's product, and the tests for a
@@ -47,16 +47,24 @@ def _is_plain(values: Any) -> bool:
     )
 
 
+def is_large_product(rows: int, inner: int, columns: int) -> bool:
+    """Whether oneDNN is the quicker at a float32 product of these sizes."""
+    return (
+        ENABLED
+        and rows * inner * columns >= _LEAST_PRODUCT * torch.get_num_threads()
+        and min(inner, columns) >= _LEAST_WIDTH
+        and inner <= _LONGEST_SUM * columns
+    )
+
+
 def _suits_onednn(z: Tensor, right: Tensor, offset: Any) -> bool:
     """Anything unusual is left to PyTorch, which also words the errors."""
     return (
         right.ndim == 2 <= z.ndim
-        and z.numel() * right.shape[1] >= _LEAST_PRODUCT * torch.get_num_threads()
+        and is_large_product(z.shape[:-1].numel(), *right.shape)
         and _is_plain(z)
         and _is_plain(right)
         and z.shape[-1] == len(right)
-        and min(right.shape) >= _LEAST_WIDTH
-        and len(right) <= _LONGEST_SUM * right.shape[1]
         and (right.is_contiguous() or right.T.is_contiguous())
         and (offset is None or (_is_plain(offset) and _fits(offset, (*z.shape[:-1], right.shape[1]))))
         and torch._C._get_mkldnn_enabled()

@@ -21,9 +21,21 @@ from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
+from . import kernels
 from .modes import full_precision
 
 Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+def _product(z: Tensor, right: Tensor, offset: Tensor | None) -> Tensor:
+    with full_precision(z.device):  # A program has its casts already.
+        return kernels.product(z, right, offset)
+
+
+# Inductor calls oneDNN only on frozen weights, so a step reaches it through an operator of ours.
+torch.library.define("silva::product", "(Tensor z, Tensor right, Tensor? offset) -> Tensor")
+torch.library.impl("silva::product", "cpu", _product)
+torch.library.register_fake("silva::product", lambda z, right, _: z.new_empty(z.shape[0], right.shape[1]))
 
 
 class StepProgram(NamedTuple):
@@ -72,9 +84,27 @@ def build(
         inputs = [*state, *map(stand_in, shared)]
         body = make_fx(body, decomposition_table=select_decomp_table())(*inputs)
         body.graph.eliminate_dead_code()
+        _use_quicker_products(body.graph)
         body.recompile()
         step: Any = compile_fx_inner(body, inputs, cpp_wrapper=options["cpp_wrapper"], is_inference=True)
     return StepProgram(set_up.forward, step.current_callable, is_pure)
+
+
+def _use_quicker_products(graph: fx.Graph) -> None:
+    """Hands the large products to `kernels.product`, which looks at their sizes again in each call."""
+    for node in graph.nodes:
+        if node.target not in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) or node.kwargs:
+            continue
+        offset, z, right = (None, *node.args)[-3:]
+        value = node.meta["val"]
+        sizes = map(_example_size, (value.shape[0], *right.meta["val"].shape))
+        if value.is_cpu and value.dtype is torch.float32 and kernels.is_large_product(*sizes):
+            node.target = torch.ops.silva.product.default
+            node.args = (z, right, offset)
+
+
+def _example_size(size: int | torch.SymInt) -> int:
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def _split(whole: fx.GraphModule, parts: int) -> tuple[fx.GraphModule, fx.GraphModule, list[Any]]:
