@@ -1,4 +1,4 @@
-"""Matrix products and tanh for the families' own steps and compiled ones, where PyTorch's usual kernels are slow.
+"""Matrix products and tanh for families and compiled steps, where PyTorch's usual kernels are slow.
 
 PyTorch takes both from Intel's MKL. On an AMD processor with AVX-512, oneDNN, which PyTorch also
 carries, and NumPy are quicker, and as accurate. oneDNN's product, and the tests for a
