@@ -28,7 +28,7 @@ versions: $(TORCHES:%=.venvs/torch-%/installed)
 		.venvs/torch-$$version/bin/python -m pytest -q -n 2 --dist worksteal $(ENGINE_TESTS) \
 			"tests/compatibility/test_export.py::test_an_exported_program_solves_what_the_layer_solves" \
 			"tests/compatibility/test_table.py::test_the_table_is_true[DEQLayer-compile]"; \
-		.venvs/torch-$$version/bin/python -m pytest -q -m slow tests/compatibility/test_compiled_steps.py -k "hook or module"; \
+		.venvs/torch-$$version/bin/python -m pytest -q -m slow tests/compatibility/test_compiled_steps.py -k "hook or module or large"; \
 	done
 
 # Every PyTorch feature on every family, which rewrites the table in docs/pytorch.md.

@@ -95,12 +95,12 @@ def _use_quicker_products(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.target not in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) or node.kwargs:
             continue
-        offset, z, right = (None, *node.args)[-3:]
+        *offset, z, right = node.args
         value = node.meta["val"]
         sizes = map(_example_size, (value.shape[0], *right.meta["val"].shape))
         if value.is_cpu and value.dtype is torch.float32 and kernels.is_large_product(*sizes):
             node.target = torch.ops.silva.product.default
-            node.args = (z, right, offset)
+            node.args = (z, right, offset[0] if offset else None)
 
 
 def _example_size(size: int | torch.SymInt) -> int:
