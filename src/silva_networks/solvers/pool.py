@@ -37,11 +37,11 @@ class StatePool:
     Example:
         >>> pool = StatePool([torch.tensor([3.0, 1.0, 2.0])], start=torch.zeros_like, size=2)
         >>> for z, goal in pool:
-        ...     print(z.tolist(), goal.tolist())
+        ...     print(z.tolist(), "of", goal.tolist())
         ...     pool.update(z + 1, finished=z + 1 == goal)
-        [0.0, 0.0] [3.0, 1.0]
-        [1.0, 0.0] [3.0, 2.0]
-        [2.0, 1.0] [3.0, 2.0]
+        [0.0, 0.0] of [3.0, 1.0]
+        [1.0, 0.0] of [3.0, 2.0]
+        [2.0, 1.0] of [3.0, 2.0]
     """
 
     @suggests_keywords
