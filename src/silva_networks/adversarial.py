@@ -26,7 +26,7 @@ class SILVAResidualDiscriminator(nn.Module):
     Raises:
         ValueError: A size is not a positive integer.
 
-    Example:
+    Examples:
         >>> SILVAResidualDiscriminator(residual_dim=2)(torch.randn(5, 2)).shape
         torch.Size([5, 1])
     """
@@ -67,7 +67,7 @@ class SILVAAdversarialResidualLoss:
         real_logits: The discriminator's logits for the reference.
         fake_logits: Its logits for the residual.
 
-    Example:
+    Examples:
         >>> losses = silva_adversarial_residual_loss(SILVAResidualDiscriminator(1), torch.randn(5, 1))
         >>> losses.generator.shape, losses.fake_logits.shape
         (torch.Size([]), torch.Size([5, 1]))
@@ -100,7 +100,7 @@ def silva_adversarial_residual_loss(
     Raises:
         ValueError: A shape is wrong, or `instance_noise` is negative.
 
-    Example:
+    Examples:
         >>> residual = torch.randn(100, 1, requires_grad=True)
         >>> losses = silva_adversarial_residual_loss(SILVAResidualDiscriminator(1), residual)
         >>> (losses.generator + losses.discriminator).backward()

@@ -21,7 +21,7 @@ class SILVAAffineHomotopyBatch:
         target: Shape (samples, dimension).
         contraction: The map's slope.
 
-    Example:
+    Examples:
         >>> data = make_affine_homotopy_dataset()
         >>> bool(data.fixed_point_residual().abs().max() < 1e-4)
         True
@@ -62,7 +62,7 @@ def make_affine_homotopy_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_affine_homotopy_dataset(samples=4, dimension=3).target.shape
         torch.Size([4, 3])
     """
@@ -124,7 +124,7 @@ def make_linear_ivp_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_linear_ivp_dataset(points=5, dimensions=2).target.shape
         torch.Size([5, 2])
     """
@@ -187,7 +187,7 @@ def make_linear_dae_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> data = make_linear_dae_dataset(steps=4)
         >>> bool(data.constraint_residual().abs().max() < 1e-6)
         True

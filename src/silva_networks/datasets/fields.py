@@ -72,7 +72,7 @@ class SILVAPeriodicEllipticBatch:
         mass: The equation's coefficient.
         modes: The forcings' highest frequency.
 
-    Example:
+    Examples:
         >>> data = make_periodic_elliptic_dataset(samples=2)
         >>> bool(data.equation_residual().abs().max() < 1e-3)
         True
@@ -127,7 +127,7 @@ def make_periodic_elliptic_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_periodic_elliptic_dataset(samples=2, height=8, width=12).target.shape
         torch.Size([2, 1, 8, 12])
     """
@@ -151,7 +151,7 @@ class SILVADarcyBatch:
         target: Shape (samples, 1, height, width): the pressure.
         coordinates: Shape (height, width, 2): each grid point's position.
 
-    Example:
+    Examples:
         >>> data = make_darcy_dataset(samples=2)
         >>> bool(data.equation_residual().abs().max() < 1e-3)
         True
@@ -231,7 +231,7 @@ def make_darcy_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_darcy_dataset(samples=2).coefficient.unique()
         tensor([ 3., 12.])
     """
@@ -264,7 +264,7 @@ class SILVANavierStokesBatch:
         coordinates: Shape (height, width, 2): each grid point's position.
         viscosity: The kinematic viscosity.
 
-    Example:
+    Examples:
         >>> data = make_navier_stokes_dataset(samples=2)
         >>> bool(data.equation_residual().abs().max() < 1e-3)
         True
@@ -330,7 +330,7 @@ def make_navier_stokes_dataset(
         ValueError: An argument is out of range, or the grid has no more than 4·modes points along an
             axis.
 
-    Example:
+    Examples:
         >>> make_navier_stokes_dataset(samples=2).forcing.shape
         torch.Size([2, 2, 16, 16])
     """

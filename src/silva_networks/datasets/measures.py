@@ -22,7 +22,7 @@ class SILVAVariableMeasureBatch:
         target_mean: Shape (samples, dimension): each set's mean.
         counts: Shape (samples,): each set's size.
 
-    Example:
+    Examples:
         >>> data = make_variable_measure_dataset()
         >>> bool((data.empirical_mean() - data.target_mean).abs().max() < 1e-4)
         True
@@ -70,7 +70,7 @@ def make_variable_measure_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_variable_measure_dataset(samples=3, max_particles=10).context.shape
         torch.Size([3, 10, 2])
     """

@@ -26,7 +26,7 @@ class SILVAMonotoneOperatorBatch:
         bias: Shape (state_dim,).
         readout: Shape (out_dim, state_dim).
 
-    Example:
+    Examples:
         >>> data = make_monotone_operator_dataset()
         >>> bool((data.equilibrium @ data.readout.T - data.target).abs().max() < 1e-4)
         True
@@ -59,7 +59,7 @@ def make_monotone_operator_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_monotone_operator_dataset(samples=8).target.shape
         torch.Size([8, 2])
     """

@@ -25,7 +25,7 @@ class SILVAPoissonInverseBatch:
         expected_intensity: `periodic_blur(clean)`.
         exposure: The mean count of a pixel of intensity 1.
 
-    Example:
+    Examples:
         >>> data = make_poisson_inverse_dataset()
         >>> bool(data.expected_equation_residual().abs().max() < 1e-4)
         True
@@ -72,7 +72,7 @@ def make_poisson_inverse_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_poisson_inverse_dataset(samples=2).observation.shape
         torch.Size([2, 1, 8, 8])
     """

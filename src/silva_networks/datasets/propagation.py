@@ -32,7 +32,7 @@ class SILVAEfficientGraphBatch:
         source: Shape (state_dim, in_dim).
         readout: Shape (1, state_dim).
 
-    Example:
+    Examples:
         >>> data = make_eignn_chain_dataset()
         >>> bool((data.equilibrium @ data.readout.T - data.target).abs().max() < 1e-4)
         True
@@ -68,7 +68,7 @@ class SILVAMultiscaleGraphBatch:
         source: Shape (state_dim, in_dim).
         readout: Shape (1, state_dim).
 
-    Example:
+    Examples:
         >>> data = make_mgnni_multiscale_dataset()
         >>> bool((data.target_weights.sum(1) - 1).abs().max() < 1e-4)
         True
@@ -105,7 +105,7 @@ def make_eignn_chain_dataset(
         ValueError: An argument is out of range.
         MemoryError: The dense operator would not fit.
 
-    Example:
+    Examples:
         >>> make_eignn_chain_dataset(nodes=12).graph_operator.shape
         torch.Size([12, 12])
     """
@@ -145,7 +145,7 @@ def make_mgnni_multiscale_dataset(
         ValueError: An argument is out of range.
         MemoryError: The dense operator would not fit.
 
-    Example:
+    Examples:
         >>> make_mgnni_multiscale_dataset(nodes=12, scales=(1, 2)).target_weights.shape
         torch.Size([12, 2])
     """

@@ -36,7 +36,7 @@ class SILVAPositiveConcaveBatch:
         source: Shape (state_dim, in_dim).
         bias: Shape (state_dim,).
 
-    Example:
+    Examples:
         >>> bool((make_positive_concave_dataset().equilibrium > 0).all())
         True
     """
@@ -66,7 +66,7 @@ def make_positive_concave_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_positive_concave_dataset(samples=8).target.shape
         torch.Size([8, 1])
     """
@@ -97,7 +97,7 @@ class SILVANonEuclideanBatch:
         bias: Shape (state_dim,).
         perturbation_radius: The ℓ∞ size of the perturbation.
 
-    Example:
+    Examples:
         >>> data = make_non_euclidean_robustness_dataset()
         >>> bool((data.perturbed_inputs - data.inputs).abs().max() < 0.026)
         True
@@ -139,7 +139,7 @@ def make_non_euclidean_robustness_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_non_euclidean_robustness_dataset(samples=8).perturbed_equilibrium.shape
         torch.Size([8, 6])
     """
@@ -174,7 +174,7 @@ class SILVADeltaConvergenceBatch:
         source: Shape (state_dim, in_dim).
         bias: Shape (state_dim,).
 
-    Example:
+    Examples:
         >>> make_delta_heterogeneous_dataset(state_dim=3).rates
         tensor([0.1000, 0.5000, 0.9000])
     """
@@ -204,7 +204,7 @@ def make_delta_heterogeneous_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_delta_heterogeneous_dataset(samples=8).equilibrium.shape
         torch.Size([8, 6])
     """

@@ -20,7 +20,7 @@ class SILVATeacherImageBatch:
         noise: Shape (samples, channels, height, width).
         target: `teacher_map(noise)`, of the same shape.
 
-    Example:
+    Examples:
         >>> data = make_teacher_image_pairs()
         >>> bool(data.equation_residual().abs().max() < 1e-6)
         True
@@ -67,7 +67,7 @@ def make_teacher_image_pairs(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_teacher_image_pairs(samples=2, channels=3).target.shape
         torch.Size([2, 3, 8, 8])
     """

@@ -33,7 +33,7 @@ class SILVAGraphTransportBatch:
         diffusion_scale: The diffusion's.
         advection_scale: The advection's.
 
-    Example:
+    Examples:
         >>> data = make_graph_transport_dataset()
         >>> bool(data.equation_residual().abs().max() < 1e-4)
         True
@@ -92,7 +92,7 @@ def make_graph_transport_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_graph_transport_dataset(samples=2, nodes=3).batch
         tensor([0, 0, 0, 1, 1, 1])
     """
@@ -141,7 +141,7 @@ class SILVAMonotoneChainBatch:
         edge_index: Shape (2, 2·(nodes − 1)): the chain's edges, in both directions.
         diffusion: The strength of the smoothing.
 
-    Example:
+    Examples:
         >>> data = make_monotone_chain_dataset()
         >>> bool(data.equation_residual().abs().max() < 1e-4)
         True
@@ -185,7 +185,7 @@ def make_monotone_chain_dataset(
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> make_monotone_chain_dataset(nodes=5).edge_index.shape
         torch.Size([2, 8])
     """

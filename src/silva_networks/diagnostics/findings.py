@@ -239,7 +239,7 @@ class Diagnosis(Sequence[EquilibriumDiagnosis]):
         stopped_by: The error, if a failed solve made later code raise one, or the backward pass did.
         finite_gradients: False if the backward pass gave NaN or infinity, in a solve or elsewhere.
 
-    Example:
+    Examples:
         >>> diagnosis = diagnose(nn.Sequential(nn.Linear(2, 3), SILVALayer(3, 4)), torch.randn(5, 2))
         >>> diagnosis.ok, len(diagnosis), diagnosis["1"].spectral_radius.shape
         (True, 1, torch.Size([5]))

@@ -61,7 +61,7 @@ def spectral_radius(
     Raises:
         ValueError: `steps` is not positive, or `f` does not return a state shaped like `z`.
 
-    Example:
+    Examples:
         >>> turn = torch.tensor([[0.0, 1.0], [-1.0, 0.0]])
         >>> gain = torch.tensor([[0.5], [-2.0]])
         >>> spectral_radius(lambda z: gain * z @ turn, torch.ones(2, 2), batch_dims=1)

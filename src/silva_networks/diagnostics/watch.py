@@ -57,7 +57,7 @@ def diagnose(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Dia
         TypeError: `model` cannot be called. An error of the model's own is raised too, unless it followed
             a failed solve.
 
-    Example:
+    Examples:
         >>> layer = DEQLayer(lambda z, slope: slope * z + 1, SolverConfig("picard"), batch_dims=1)
         >>> diagnosis = diagnose(layer, torch.zeros(3, 4), torch.tensor([[0.5], [-1.0], [3.0]]))
         >>> diagnosis[0].forward.verdicts

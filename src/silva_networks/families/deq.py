@@ -28,7 +28,7 @@ class DEQLayer(EquilibriumModule):
             convergence test and status. By default the state is one coupled system.
         has_aux: `transition` returns `(z, aux)`, and so does the layer, with `aux` at the solution.
 
-    Example:
+    Examples:
         >>> linear = nn.Linear(8, 8)
         >>> layer = DEQLayer(lambda z, x: torch.tanh(linear(z) + x), batch_dims=1)
         >>> x = torch.randn(4, 8)

@@ -55,7 +55,7 @@ class SILVAImageLayer(EquilibriumModule):
     Raises:
         ValueError: A size is not positive.
 
-    Example:
+    Examples:
         >>> SILVAImageLayer(3, 8)(torch.randn(2, 3, 6, 5)).shape
         torch.Size([2, 8, 6, 5])
     """

@@ -45,7 +45,7 @@ class SILVAGraphEquilibriumOutput(EquilibriumOutput):
             subclass or hook (it may be pruned or parametrised) and an activation whose slopes lie
             between 0 and 1.
 
-    Example:
+    Examples:
         >>> model = SILVAImplicitGraphNetwork(3, 8, 2)
         >>> result = model(torch.randn(10, 3), torch.randint(10, (2, 30)), return_result=True)
         >>> bool(result.contraction_certificate > 0)
@@ -92,7 +92,7 @@ class SILVAImplicitGraphNetwork(EquilibriumModule):
     Raises:
         ValueError: An option is invalid, or `transition_module` comes with a projection.
 
-    Example:
+    Examples:
         >>> model = SILVAImplicitGraphNetwork(in_dim=3, state_dim=16, out_dim=2)
         >>> model(torch.randn(10, 3), torch.randint(10, (2, 30))).shape
         torch.Size([10, 2])

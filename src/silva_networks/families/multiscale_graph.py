@@ -39,7 +39,7 @@ class SILVAMultiscaleGraphOutput:
         margins: Each scale's 1 − γρ(S)ᵐλ_max(g(Fₘ)), computed when read. None if a subclass
             overrides `equation`.
 
-    Example:
+    Examples:
         >>> model = SILVAMultiscaleGraphImplicitNetwork(3, 8, 2, scales=(1, 2, 4))
         >>> result = model(torch.randn(10, 3), torch.randint(10, (2, 30)), return_result=True)
         >>> result.attention_weights.shape
@@ -81,7 +81,7 @@ class SILVAMultiscaleGraphImplicitNetwork(EquilibriumModule):
     Raises:
         ValueError: An option is invalid, or two options conflict.
 
-    Example:
+    Examples:
         >>> model = SILVAMultiscaleGraphImplicitNetwork(in_dim=3, state_dim=16, out_dim=2)
         >>> model(torch.randn(10, 3), torch.randint(10, (2, 30))).shape
         torch.Size([10, 2])

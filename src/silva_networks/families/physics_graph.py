@@ -81,7 +81,7 @@ def graph_convection_diffusion(
     Raises:
         ValueError: A shape is wrong, a conductance is negative, or velocities come with a matrix.
 
-    Example:
+    Examples:
         >>> state = torch.tensor([[1.0], [3.0]])
         >>> diffusion, _ = graph_convection_diffusion(state, torch.tensor([[0, 1], [1, 0]]))
         >>> diffusion.flatten()
@@ -108,7 +108,7 @@ class SILVAGraphConvectionDiffusion(nn.Module):
     Raises:
         ValueError: A size is not positive, or a scale is not finite.
 
-    Example:
+    Examples:
         >>> transition = SILVAGraphConvectionDiffusion(in_dim=3, state_dim=8)
         >>> transition(torch.zeros(10, 8), torch.randn(10, 3), torch.randint(10, (2, 30))).shape
         torch.Size([10, 8])
@@ -212,7 +212,7 @@ class SILVAPhysicsGraphOutput(EquilibriumOutput):
         state: The equilibrium Z, of shape (nodes, state_dim) for either task.
         solver_result: How the solve went.
 
-    Example:
+    Examples:
         >>> model = SILVAPhysicsGuidedGraphDEQ(3, 8, 2, task="graph")
         >>> result = model(torch.randn(10, 3), torch.randint(10, (2, 30)), return_result=True)
         >>> result.output.shape, result.state.shape
@@ -237,7 +237,7 @@ class SILVAPhysicsGuidedGraphDEQ(EquilibriumModule):
     Raises:
         ValueError: An option is invalid.
 
-    Example:
+    Examples:
         >>> data = make_graph_transport_dataset(samples=2, nodes=5)
         >>> model = SILVAPhysicsGuidedGraphDEQ(in_dim=3, state_dim=8, out_dim=1)
         >>> model(data.x, data.edge_index, edge_velocity=data.edge_velocity, batch=data.batch).shape

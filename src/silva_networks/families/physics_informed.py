@@ -37,7 +37,7 @@ class SILVAPhysicsInformedOutput(EquilibriumOutput):
         state: Their equilibria, (points, state_dim).
         solver_result: The solve's record.
 
-    Example:
+    Examples:
         >>> SILVAPhysicsInformedEquilibrium(8, 1)(torch.rand(5, 1), return_result=True).state.shape
         torch.Size([5, 8])
     """
@@ -56,7 +56,7 @@ class SILVAPhysicsLoss:
         prediction: y at the given times, (points, output_dim).
         time_derivative: ẏ there, of the same shape.
 
-    Example:
+    Examples:
         >>> model = SILVAPhysicsInformedEquilibrium(8, 1)
         >>> loss = model.physics_loss(
         ...     torch.rand(5, 1), lambda t, y: -y, initial_time=0.0, initial_state=torch.ones(1)
@@ -94,7 +94,7 @@ class SILVAPhysicsInformedEquilibrium(EquilibriumModule):
     Raises:
         ValueError: A size is not positive, or the mode is unknown.
 
-    Example:
+    Examples:
         >>> model = SILVAPhysicsInformedEquilibrium(state_dim=8, output_dim=2)
         >>> times = torch.rand(5, 1)
         >>> state = model(times, return_result=True).state

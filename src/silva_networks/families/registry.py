@@ -187,7 +187,7 @@ def available_silva_families() -> tuple[str, ...]:
     Returns:
         The canonical key of each.
 
-    Example:
+    Examples:
         >>> "silva_layer" in available_silva_families()
         True
     """
@@ -207,7 +207,7 @@ def silva_equilibrium_model(family: str, **kwargs: Any) -> nn.Module:
     Raises:
         KeyError: The name is unknown. The message lists the nearest ones.
 
-    Example:
+    Examples:
         >>> model = silva_equilibrium_model("mondeq", in_dim=3, state_dim=8, out_dim=2)
         >>> type(model).__name__
         'SILVAMonotoneOperatorEquilibrium'
@@ -231,7 +231,7 @@ def build_scaled_silva(family: str, *, tier: str = "full", **kwargs: Any) -> nn.
         KeyError: The family is unknown.
         ValueError: The tier is unknown.
 
-    Example:
+    Examples:
         >>> build_scaled_silva("silva_layer", tier="smoke", in_dim=3, hidden_dim=8).config.max_iter
         12
     """

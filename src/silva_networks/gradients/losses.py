@@ -32,7 +32,7 @@ def jacobian_regularization(
     Returns:
         A scalar to add to the loss.
 
-    Example:
+    Examples:
         >>> jacobian_regularization(lambda z: 0.5 * z, torch.zeros(100_000)).round(decimals=2)
         tensor(0.2500)
     """
@@ -58,7 +58,7 @@ def fixed_point_correction(
     Returns:
         The weighted sum, in which the solution has weight 1.
 
-    Example:
+    Examples:
         >>> config = SolverConfig("picard", max_iter=2, n_states=2, on_failure="ignore")
         >>> with torch.no_grad():
         ...     result = solve_equilibrium(lambda z: 0.5 * z + 1, torch.zeros(()), config)

@@ -60,7 +60,7 @@ class SILVAGraph(LinearMap):
     Raises:
         ValueError: A shape is wrong, an index is out of range, or a weight is not finite.
 
-    Example:
+    Examples:
         >>> graph = SILVAGraph(torch.tensor([[0, 1], [2, 2]]), edge_weight=torch.tensor([1.0, 3.0]))
         >>> graph(torch.ones(3, 1)).flatten()
         tensor([0., 0., 4.])

@@ -22,7 +22,7 @@ def periodic_blur(field: Tensor) -> Tensor:
     Raises:
         ValueError: `field` has fewer than two axes.
 
-    Example:
+    Examples:
         >>> periodic_blur(torch.tensor([[8.0, 0.0, 0.0]]))
         tensor([[6., 1., 1.]])
     """
@@ -59,7 +59,7 @@ def poisson_kl(
     Raises:
         ValueError: A count is negative, or the shapes differ.
 
-    Example:
+    Examples:
         >>> poisson_kl(torch.tensor([0.0, 2.0]), torch.tensor([3.0, 2.0]), reduction="none")
         tensor([3., 0.])
     """

@@ -47,7 +47,7 @@ def silva_normalized_gram(factor: Tensor, epsilon: float = 1e-12) -> Tensor:
     Raises:
         ValueError: `factor` is not a matrix, or `epsilon` is not positive.
 
-    Example:
+    Examples:
         >>> silva_normalized_gram(torch.eye(4)).diagonal()
         tensor([0.5000, 0.5000, 0.5000, 0.5000])
     """

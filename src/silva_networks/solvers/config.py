@@ -62,7 +62,7 @@ class SolverConfig:
         ValueError: A value is out of range, or two options contradict each other.
         TypeError: An option does not exist. The message names the nearest one.
 
-    Example:
+    Examples:
         >>> config = SolverConfig(solver="anderson", tol=1e-3)
         >>> solve_equilibrium(torch.cos, torch.zeros(()), config).solver
         'anderson'
@@ -115,7 +115,7 @@ class SolverConfig:
             TypeError: An option does not exist. The message names the nearest one.
             ValueError: A value is out of range, or asks for another gradient or for kept states.
 
-        Example:
+        Examples:
             >>> cell = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
             >>> layer = DEQLayer(lambda z, x: cell(z + x), SolverConfig.for_training())
             >>> x = torch.randn(4, 5, 16)

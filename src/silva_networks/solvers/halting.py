@@ -32,7 +32,7 @@ class SolverStep:
         index: Which samples these are: for a tensor with a row for each sample of the whole batch,
             `data[step.index]` lines up with `z`. Unless `batch_dims=1`, it is `slice(None)`.
 
-    Example:
+    Examples:
         >>> depths = torch.tensor([3, 1, 2])
         >>> def halt(step):
         ...     return step.count >= depths[step.index]

@@ -75,7 +75,7 @@ def minimize(
         ConvergenceError: No minimum was found. The backward pass raises it if the minimum has no
             derivative.
 
-    Example:
+    Examples:
         >>> x = torch.tensor([0.5, 2.0], requires_grad=True)
         >>> z = minimize(lambda z: (z - x).square().sum(), torch.zeros(2), prox=lambda v, _: v.clamp(0, 1)).z
         >>> z.sum().backward()

@@ -34,14 +34,14 @@ class StatePool:
         ValueError: The tensors of a batch, or of its start, differ in their number of rows.
         RuntimeError: A round ended without `update`.
 
-    Example:
+    Examples:
         >>> pool = StatePool([torch.tensor([3.0, 1.0, 2.0])], start=torch.zeros_like, size=2)
         >>> for z, goal in pool:
-        ...     print(z.tolist(), "of", goal.tolist())
+        ...     print(z.tolist(), goal.tolist())
         ...     pool.update(z + 1, finished=z + 1 == goal)
-        [0.0, 0.0] of [3.0, 1.0]
-        [1.0, 0.0] of [3.0, 2.0]
-        [2.0, 1.0] of [3.0, 2.0]
+        [0.0, 0.0] [3.0, 1.0]
+        [1.0, 0.0] [3.0, 2.0]
+        [2.0, 1.0] [3.0, 2.0]
     """
 
     @suggests_keywords

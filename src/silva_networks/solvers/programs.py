@@ -32,7 +32,7 @@ class QPResult(SolverResult):
         dual: The multipliers, (..., constraints), with Pz + q + Aᵀ·dual = 0. One is positive where the
             upper bound holds z back, and negative where the lower one does.
 
-    Example:
+    Examples:
         >>> solve_qp(torch.eye(1), torch.zeros(1), torch.eye(1), 2.0, None).dual
         tensor([-2.])
     """
@@ -73,7 +73,7 @@ def solve_qp(
             it if the loss depends on a part of the solution that is not unique.
         ValueError: The shapes do not fit, an operand has NaN, P is not convex, or the program is too large.
 
-    Example:
+    Examples:
         >>> q = torch.tensor([-1.0, -2.0], requires_grad=True)
         >>> result = solve_qp(torch.eye(2), q, torch.ones(1, 2), None, 1.0)  # With z₀ + z₁ ≤ 1.
         >>> result.z[1].backward()

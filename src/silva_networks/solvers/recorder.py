@@ -143,7 +143,7 @@ class SolveRecorder:
         forward: The `SolveTotals` of the forward solves.
         backward: Those of the backward solves.
 
-    Example:
+    Examples:
         >>> with SolveRecorder() as health:
         ...     _ = solve_equilibrium(torch.cos, torch.zeros(4, 3), batch_dims=1)
         >>> health.forward.statuses

@@ -143,7 +143,7 @@ class SolverResult(SolveRecord):
         residuals: The worst sample's residual at each convergence check.
         checked_at: The step of each of those checks.
 
-    Example:
+    Examples:
         >>> result = solve_equilibrium(torch.cos, torch.zeros(2, 3), batch_dims=1)
         >>> result.status
         ('converged', 'converged')
@@ -173,7 +173,7 @@ class ConvergenceError(RuntimeError):
     Attributes:
         result: The solve's record, with each sample's status and best iterate.
 
-    Example:
+    Examples:
         >>> try:
         ...     solve_equilibrium(lambda z: z + 1, torch.zeros(()))
         ... except ConvergenceError as error:
@@ -192,7 +192,7 @@ class ConvergenceError(RuntimeError):
 class ConvergenceWarning(RuntimeWarning):
     """A solve ended short of its tolerance and the program goes on with its best iterate.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         ...     solve_equilibrium(torch.cos, torch.zeros(()), SolverConfig(max_iter=2)).status

@@ -56,7 +56,7 @@ def solve_root(
     Raises:
         ConvergenceError: No root was found. The backward pass raises it if the root has no derivative.
 
-    Example:
+    Examples:
         >>> x = torch.tensor(8.0, requires_grad=True)
         >>> z = solve_root(lambda z: z**3 - x, torch.ones(())).z
         >>> z.backward()

@@ -65,7 +65,7 @@ def solve_equilibrium(
     Raises:
         ConvergenceError: The solve failed. The backward pass raises it likewise.
 
-    Example:
+    Examples:
         >>> x = torch.tensor(0.5, requires_grad=True)
         >>> z = solve_equilibrium(lambda z: x * z + 1, torch.zeros(())).z  # z = 1 / (1 − x)
         >>> z.backward()

@@ -43,7 +43,7 @@ class WarmStart:
     Raises:
         ValueError: `history` is not a positive integer.
 
-    Example:
+    Examples:
         >>> warm_start = WarmStart()
         >>> for x in torch.linspace(0, 0.1, 20):
         ...     result = solve_equilibrium(lambda z: (z + x).cos(), torch.zeros(()), warm_start=warm_start)

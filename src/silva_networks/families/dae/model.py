@@ -41,7 +41,7 @@ class SILVADAEOutput:
         converged: Whether every sample did.
         solver_result: The solve's full record.
 
-    Example:
+    Examples:
         >>> step = SILVAImplicitDAEStep()(torch.ones(4, 2), torch.zeros(4, 0), 0.1, lambda y, z: -y, None)
         >>> step.converged, step.stage_differential.shape
         (True, torch.Size([4, 1, 2]))
@@ -84,7 +84,7 @@ class SILVAImplicitDAEStep(nn.Module):
     Raises:
         ValueError: An option is out of range, or the tableau is not consistent.
 
-    Example:
+    Examples:
         >>> step = SILVAImplicitDAEStep()  # ẏ = z, 0 = z + y
         >>> step(torch.ones(1, 1), torch.zeros(1, 1), 0.25, lambda y, z: z, lambda y, z: z + y).differential
         tensor([[0.8000]])
@@ -132,7 +132,7 @@ class SILVAImplicitDAEStep(nn.Module):
         Returns:
             The step.
 
-        Example:
+        Examples:
             >>> SILVAImplicitDAEStep.collocation("radau", 2).tableau.b
             tensor([0.7500, 0.2500], dtype=torch.float64)
         """
@@ -244,7 +244,7 @@ class SILVAImplicitDAEStep(nn.Module):
             ConvergenceError: A step failed, the step size underflowed, or `max_steps` ran out. The message
                 says at which time.
 
-        Example:
+        Examples:
             >>> step = SILVAImplicitDAEStep.collocation("radau", 3)
             >>> start, times = (torch.ones(1, 1), torch.zeros(1, 0)), torch.tensor([0.0, 1.0])
             >>> y, _ = step.integrate(*start, times, lambda y, z: y, None, rtol=1e-5)

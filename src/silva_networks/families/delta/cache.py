@@ -27,7 +27,7 @@ class SILVADeltaOperatorStats:
         total_elements: All of them.
         active_fraction: The ratio of the two.
 
-    Example:
+    Examples:
         >>> layer = SILVADeltaOperator(nn.Linear(4, 2))
         >>> _ = layer(torch.zeros(4)), layer(torch.tensor([0.0, 0.0, 0.0, 1.0]))
         >>> layer.stats[-1]
@@ -123,7 +123,7 @@ class SILVADeltaOperator(nn.Module):
         TypeError: `operator` is no module.
         ValueError: `threshold` is negative.
 
-    Example:
+    Examples:
         >>> layer = SILVADeltaOperator(nn.Linear(4, 2), threshold=0.1)
         >>> x = torch.randn(3, 4)
         >>> torch.equal(layer(x), layer(x + 0.05))

@@ -59,7 +59,7 @@ class SILVADeltaEquilibriumOutput(EquilibriumOutput):
             residual is that of the cached map, if there was one.
         used_delta: Whether the solve used the cache.
 
-    Example:
+    Examples:
         >>> model = SILVADeltaEquilibrium(3, 8, 2, delta_threshold=1e-3).eval()
         >>> result = model(torch.randn(5, 3), return_result=True)
         >>> result.used_delta, result.exact_residual < 0.1
@@ -94,7 +94,7 @@ class SILVADeltaEquilibrium(EquilibriumModule):
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> model = SILVADeltaEquilibrium(3, 8, 2, delta_threshold=1e-3)
         >>> model.eval()(torch.randn(5, 3)).shape
         torch.Size([5, 2])

@@ -22,7 +22,7 @@ class SILVADiffusionInversion:
         output: Its sample.
         errors: The mean squared error at the start and after each step, (steps + 1, batch).
 
-    Example:
+    Examples:
         >>> sampler = SILVADiffusionEquilibrium(lambda x, t: x / 2, torch.linspace(0.9, 0.1, 10), [9, 4, -1])
         >>> sampler.invert(torch.randn(2, 4), steps=3).errors.shape
         torch.Size([4, 2])

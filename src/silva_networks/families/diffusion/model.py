@@ -53,7 +53,7 @@ class SILVADiffusionEquilibrium(EquilibriumModule, PreciseBuffers):
         ValueError: The timesteps do not descend, the schedule does not rise along them, or it starts
             at zero signal with `prediction="epsilon"`.
 
-    Example:
+    Examples:
         >>> levels = torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000), 0)
         >>> sampler = SILVADiffusionEquilibrium(lambda x, t: x / 2, levels, [900, 600, 300, -1])
         >>> sampler(torch.randn(2, 1, 8, 8)).shape

@@ -18,7 +18,7 @@ class SILVADegradation(nn.Module, ABC):
 
     A subclass gives `forward` and `pseudo_inverse`. Both must allow any number of leading axes.
 
-    Example:
+    Examples:
         >>> class Grey(SILVADegradation):
         ...     def forward(self, images):
         ...         return images.mean(-3, keepdim=True)
@@ -73,7 +73,7 @@ class SILVAInpainting(SILVADegradation):
     Raises:
         ValueError: The mask holds another value.
 
-    Example:
+    Examples:
         >>> SILVAInpainting(torch.eye(2))(torch.full((2, 2), 5.0)).tolist()
         [[5.0, 0.0], [0.0, 5.0]]
     """
@@ -106,7 +106,7 @@ class SILVASuperResolution(SILVADegradation):
     Raises:
         ValueError: `factor` is not a positive integer.
 
-    Example:
+    Examples:
         >>> SILVASuperResolution(2)(torch.tensor([[1.0, 2.0], [3.0, 6.0]]))
         tensor([[3.]])
     """
@@ -141,7 +141,7 @@ class SILVADeblurring(SILVADegradation, PreciseBuffers):
     Raises:
         ValueError: The kernel is zero or not finite, or `cutoff` is not between 0 and 1.
 
-    Example:
+    Examples:
         >>> blur = SILVADeblurring(torch.ones(3, 3) / 9)
         >>> images = torch.rand(2, 4, 4)
         >>> torch.allclose(blur.pseudo_inverse(blur(images)), images, atol=1e-4)

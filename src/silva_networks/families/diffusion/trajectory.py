@@ -34,7 +34,7 @@ class SILVADiffusionOutput:
         solver_result: The solve's record.
         sweep_sizes: How many steps each call of the denoiser held. Sequential sampling takes each once.
 
-    Example:
+    Examples:
         >>> sampler = SILVADiffusionEquilibrium(lambda x, t: x / 2, torch.linspace(0.9, 0.1, 10), [9, 4, -1])
         >>> sampler(torch.randn(2, 4), return_result=True).trajectory.shape
         torch.Size([3, 2, 4])

@@ -60,7 +60,7 @@ class SILVADistributionalTransition(nn.Module):
     Raises:
         ValueError: A size is not positive, or `heads` does not divide `hidden_dim`.
 
-    Example:
+    Examples:
         >>> transition = SILVADistributionalTransition(input_dim=2, latent_dim=4)
         >>> transition(torch.randn(3, 5, 4), torch.randn(3, 9, 2)).shape
         torch.Size([3, 5, 4])

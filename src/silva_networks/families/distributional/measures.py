@@ -182,7 +182,7 @@ def distributional_discrepancy(
         ValueError: A shape is wrong, or a set has no real particle.
         TypeError: A mask is not boolean.
 
-    Example:
+    Examples:
         >>> distributional_discrepancy(torch.tensor([[0.0]]), torch.tensor([[3.0]]))
         tensor(6.)
     """

@@ -37,7 +37,7 @@ class SILVADistributionalResult:
         kernel: The name of the kernel.
         sample_discrepancies: Each sample's last D², (batch,).
 
-    Example:
+    Examples:
         >>> result = SILVADistributionalDEQ(2, 4)(torch.randn(3, 9, 2), return_result=True)
         >>> result.discrepancies[-1] < result.discrepancies[0]
         True
@@ -85,7 +85,7 @@ class SILVADistributionalDEQ(nn.Module):
     Raises:
         ValueError: A size is not positive, or the kernel or mode is unknown.
 
-    Example:
+    Examples:
         >>> model = SILVADistributionalDEQ(input_dim=2, latent_dim=4, particles=6)
         >>> model(torch.randn(3, 9, 2)).shape
         torch.Size([3, 6, 4])
@@ -271,7 +271,7 @@ def silva_distributional_deq(**kwargs: Any) -> SILVADistributionalDEQ:
     Returns:
         The model.
 
-    Example:
+    Examples:
         >>> silva_distributional_deq(input_dim=2, latent_dim=4).latent_dim
         4
     """

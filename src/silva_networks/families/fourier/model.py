@@ -63,7 +63,7 @@ class SILVAFNODEQBlock(nn.Module):
     Raises:
         ValueError: A size is not positive, or the modes are given in both ways.
 
-    Example:
+    Examples:
         >>> block = SILVAFNODEQBlock(4, modes=(3,))
         >>> forcing = torch.randn(2, 4, 16)
         >>> block(torch.zeros_like(forcing), forcing).shape
@@ -131,7 +131,7 @@ class SILVAOperatorOutput(EquilibriumOutput):
         state: The equilibrium, (batch, state_channels, *padded grid).
         solver_result: The solve's record.
 
-    Example:
+    Examples:
         >>> result = SILVAFNODEQ(1, 4, 1, padding=2)(torch.randn(2, 1, 8, 8), return_result=True)
         >>> result.output.shape, result.state.shape
         (torch.Size([2, 1, 8, 8]), torch.Size([2, 4, 10, 10]))
@@ -169,7 +169,7 @@ class SILVAFNODEQ(EquilibriumModule):
     Raises:
         ValueError: A size is not positive, or an option belongs to a part that was replaced.
 
-    Example:
+    Examples:
         >>> model = SILVAFNODEQ(in_channels=1, state_channels=8, out_channels=2)
         >>> model(torch.randn(3, 1, 16, 12)).shape
         torch.Size([3, 2, 16, 12])
@@ -348,7 +348,7 @@ def silva_fno_deq(**kwargs: Any) -> SILVAFNODEQ:
     Returns:
         The model.
 
-    Example:
+    Examples:
         >>> silva_fno_deq(in_channels=1, state_channels=4, out_channels=1).state_channels
         4
     """

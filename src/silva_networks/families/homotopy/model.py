@@ -48,7 +48,7 @@ class SILVAHomotopyOutput:
         trajectory: The states along the path, start and end included.
         solver_result: The last solve, if the path has any.
 
-    Example:
+    Examples:
         >>> model = SILVAHomotopyEquilibrium(2, 8, 1, steps=4)
         >>> result = model(torch.randn(3, 2), return_result=True)
         >>> len(result.trajectory), result.horizon
@@ -103,7 +103,7 @@ class SILVAHomotopyEquilibrium(EquilibriumModule):
     Raises:
         ValueError: A size is not positive, or an option does not apply to the path.
 
-    Example:
+    Examples:
         >>> model = SILVAHomotopyEquilibrium(in_dim=2, state_dim=8, out_dim=1, path="continuation")
         >>> model(torch.randn(3, 2)).shape
         torch.Size([3, 1])

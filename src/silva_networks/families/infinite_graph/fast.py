@@ -30,7 +30,7 @@ class SILVAGraphSpectrum:
         eigenvalues: Shape (nodes,), ascending.
         eigenvectors: Shape (nodes, nodes), one in each column.
 
-    Example:
+    Examples:
         >>> swap = torch.tensor([[0.0, 1.0], [1.0, 0.0]])
         >>> SILVAEfficientInfiniteGraphEquilibrium.precompute_spectrum(swap).eigenvalues
         tensor([-1.,  1.])

@@ -41,7 +41,7 @@ class SILVAEfficientGraphOutput(EquilibriumOutput):
         denominator_margin: 1 − γρ(S)λ_max(g(F)), computed when read. None if a subclass overrides
             `equation` or `channel_operator`.
 
-    Example:
+    Examples:
         >>> model = SILVAEfficientInfiniteGraphEquilibrium(3, 8, 2, solve_mode="iterative")
         >>> result = model(torch.randn(10, 3), torch.randint(10, (2, 30)), return_result=True)
         >>> result.solve_mode, bool(result.denominator_margin > 0)
@@ -77,7 +77,7 @@ class SILVAEfficientInfiniteGraphEquilibrium(EquilibriumModule):
     Raises:
         ValueError: An option is invalid.
 
-    Example:
+    Examples:
         >>> model = SILVAEfficientInfiniteGraphEquilibrium(in_dim=3, state_dim=16, out_dim=2)
         >>> model(torch.randn(10, 3), torch.randint(10, (2, 30))).shape
         torch.Size([10, 2])

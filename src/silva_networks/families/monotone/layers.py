@@ -27,7 +27,7 @@ class SILVAMonotoneDenseOperator(nn.Module):
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> operator = SILVAMonotoneDenseOperator(4, margin=0.5)
         >>> bool(operator.monotonicity_certificate() > 0.499)
         True
@@ -84,7 +84,7 @@ class SILVAMonotoneConvOperator(nn.Module):
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> model = SILVAMonotoneOperatorEquilibrium(3, 4, 2, operator=SILVAMonotoneConvOperator(4))
         >>> model(torch.randn(1, 3, 6, 5)).shape
         torch.Size([1, 2, 6, 5])

@@ -33,7 +33,7 @@ class SILVAMonotoneOperatorOutput(EquilibriumOutput):
             read. It is NaN if a hook or a subclass may have changed the equation.
         splitting: The one that ran; `none` if `transition` is overridden.
 
-    Example:
+    Examples:
         >>> result = SILVAMonotoneOperatorEquilibrium(3, 8, 2)(torch.randn(5, 3), return_result=True)
         >>> bool(result.monotonicity_certificate > 0)
         True
@@ -68,7 +68,7 @@ class SILVAMonotoneOperatorEquilibrium(EquilibriumModule):
         ValueError: An argument is out of range.
         TypeError: `operator` lacks a method.
 
-    Example:
+    Examples:
         >>> model = SILVAMonotoneOperatorEquilibrium(3, 8, 2, margin=0.5)
         >>> model(torch.randn(5, 3)).shape
         torch.Size([5, 2])

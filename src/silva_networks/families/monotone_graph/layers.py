@@ -36,7 +36,7 @@ def normalized_laplacian_field(state: Tensor, edge_index: Graph, edge_weight: Te
     Raises:
         ValueError: A shape is wrong, or the graph is invalid.
 
-    Example:
+    Examples:
         >>> state = torch.tensor([[1.0], [3.0]])
         >>> normalized_laplacian_field(state, torch.tensor([[0, 1], [1, 0]])).flatten()
         tensor([-1.,  1.])
@@ -61,7 +61,7 @@ class SILVAMonotoneGraphTransition(nn.Module):
     Raises:
         ValueError: An option is out of range.
 
-    Example:
+    Examples:
         >>> transition = SILVAMonotoneGraphTransition(in_dim=3, state_dim=8, margin=0.5)
         >>> transition(torch.zeros(10, 8), torch.randn(10, 3), torch.randint(10, (2, 30))).shape
         torch.Size([10, 8])

@@ -42,7 +42,7 @@ class SILVAMonotoneGraphOutput(EquilibriumOutput):
         weighted_certificate: The same with the nodes weighted, which suits directed graphs.
         splitting: The one that ran.
 
-    Example:
+    Examples:
         >>> data = make_monotone_chain_dataset()
         >>> result = SILVAMonotoneGraphEquilibrium(1, 8, 1)(data.source, data.edge_index, return_result=True)
         >>> bool(result.monotonicity_certificate > 0)
@@ -79,7 +79,7 @@ class SILVAMonotoneGraphEquilibrium(EquilibriumModule):
     Raises:
         ValueError: An option is invalid, or belongs to the default transition while another is given.
 
-    Example:
+    Examples:
         >>> data = make_monotone_chain_dataset(nodes=10)
         >>> model = SILVAMonotoneGraphEquilibrium(in_dim=1, state_dim=16, out_dim=2)
         >>> model(data.source, data.edge_index).shape

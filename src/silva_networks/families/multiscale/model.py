@@ -30,7 +30,7 @@ class SILVAMultiscaleOutput:
         states: The same tuple.
         solver_result: The solve's record.
 
-    Example:
+    Examples:
         >>> result = SILVAMultiscaleDEQ(1, (4, 8))(torch.rand(2, 1, 6, 6), return_result=True)
         >>> len(result.states), result.solver_result.converged
         (2, True)
@@ -67,7 +67,7 @@ class SILVAMultiscaleDEQ(EquilibriumModule):
     Raises:
         ValueError: A size is not positive, or an option belongs to a part that was replaced.
 
-    Example:
+    Examples:
         >>> model = SILVAMultiscaleDEQ(3, channels=(4, 8), expansion=2)
         >>> fine, coarse = model(torch.rand(2, 3, 8, 8))
         >>> fine.shape, coarse.shape

@@ -22,7 +22,7 @@ class SILVANonEuclideanDenseOperator(nn.Module):
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> operator = SILVANonEuclideanDenseOperator(4, one_sided_bound=0.5)
         >>> bool(operator.weighted_matrix_measure() < 0.501)
         True

@@ -39,7 +39,7 @@ class SILVANonEuclideanOutput(EquilibriumOutput):
         certified_radius: For each prediction, no smaller change of the inputs in ℓ∞ alters its largest
             output (or the sign of a single one). Zero unless the readout is of those kinds too.
 
-    Example:
+    Examples:
         >>> result = SILVANonEuclideanEquilibrium(3, 8, 2)(torch.randn(5, 3), return_result=True)
         >>> result.certified_radius.shape
         torch.Size([5])
@@ -77,7 +77,7 @@ class SILVANonEuclideanEquilibrium(EquilibriumModule):
         ValueError: An argument is out of range.
         TypeError: `operator` lacks a method.
 
-    Example:
+    Examples:
         >>> model = SILVANonEuclideanEquilibrium(3, 8, 2)
         >>> model(torch.randn(5, 3)).shape
         torch.Size([5, 2])

@@ -51,7 +51,7 @@ class SILVABurgMirrorTransition(nn.Module):
     Raises:
         ValueError: Only one of A and Aᵀ is given, both R and ∇R are, or a bound is not positive.
 
-    Example:
+    Examples:
         >>> step = SILVABurgMirrorTransition(step_size=0.25)
         >>> step(torch.tensor([[1.0, 1.0]]), torch.tensor([[1.0, 3.0]]))
         tensor([[1., 2.]])
@@ -149,7 +149,7 @@ class SILVAPoissonMirrorOutput:
         intensity: Its expected counts Ax, shaped like the observation.
         solver_result: The solve's record.
 
-    Example:
+    Examples:
         >>> result = SILVAPoissonMirrorEquilibrium()(torch.tensor([[2.0, 5.0]]), return_result=True)
         >>> result.intensity.round()
         tensor([[2., 5.]])
@@ -173,7 +173,7 @@ class SILVAPoissonMirrorEquilibrium(EquilibriumModule):
         intensity_operator: Gives the result's `intensity`; by default the transition's A.
         config: The solver's options.
 
-    Example:
+    Examples:
         >>> transition = SILVABurgMirrorTransition(regularizer_gradient=lambda x: x - 3)
         >>> SILVAPoissonMirrorEquilibrium(transition=transition)(torch.tensor([[3.0, 8.0]])).round()
         tensor([[3., 4.]])

@@ -52,7 +52,7 @@ class SILVAPositiveConcaveTransition(nn.Module):
     Raises:
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> transition = SILVAPositiveConcaveTransition(4, activation="softsign")
         >>> bool((transition(torch.rand(2, 4), torch.rand(2, 4)) > 0).all())
         True

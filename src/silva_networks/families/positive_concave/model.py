@@ -33,7 +33,7 @@ class SILVAPositiveConcaveOutput(EquilibriumOutput):
             transition without `positive_weight()`, and if a hook or a subclass may have changed it.
         variant: The model's.
 
-    Example:
+    Examples:
         >>> result = SILVAPositiveConcaveEquilibrium(3, 8, 2)(torch.randn(5, 3), return_result=True)
         >>> bool(result.minimum_weight > 0)
         True
@@ -65,7 +65,7 @@ class SILVAPositiveConcaveEquilibrium(EquilibriumModule):
     Raises:
         ValueError: An argument is out of range, or disagrees with the given `transition`.
 
-    Example:
+    Examples:
         >>> model = SILVAPositiveConcaveEquilibrium(3, 8, 2, variant=2, operator="conv2d")
         >>> model(torch.randn(1, 3, 6, 5)).shape
         torch.Size([1, 2, 6, 5])

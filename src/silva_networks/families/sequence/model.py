@@ -33,7 +33,7 @@ class SILVASequenceOutput(EquilibriumOutput):
         state: The equilibrium, (batch, length, dim).
         solver_result: The solve's record.
 
-    Example:
+    Examples:
         >>> SILVASequenceDEQ(8, heads=2)(torch.randn(2, 5, 8), return_result=True).state.shape
         torch.Size([2, 5, 8])
     """
@@ -62,7 +62,7 @@ class SILVASequenceDEQ(EquilibriumModule):
     Raises:
         ValueError: A size is not positive, or both `vocab_size` and `input_dim` are given.
 
-    Example:
+    Examples:
         >>> model = SILVASequenceDEQ(16, vocab_size=50, heads=2)
         >>> model(torch.randint(50, (2, 7))).shape
         torch.Size([2, 7, 50])

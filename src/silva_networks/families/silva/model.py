@@ -43,7 +43,7 @@ class SILVALayer(EquilibriumModule):
         ValueError: A size is not positive, or a branch's name is unknown.
         TypeError: A branch is no module.
 
-    Example:
+    Examples:
         >>> layer = SILVALayer(3, 8, local="graph", global_term="mean")
         >>> layer(torch.randn(5, 3), torch.tensor([[0, 1, 2], [1, 2, 3]])).shape
         torch.Size([5, 8])

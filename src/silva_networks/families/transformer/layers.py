@@ -85,7 +85,7 @@ class SILVAInjectedSelfAttention(nn.Module):
     Raises:
         ValueError: `heads` does not divide `dim`, or the mode is unknown.
 
-    Example:
+    Examples:
         >>> attention = SILVAInjectedSelfAttention(8, heads=2)
         >>> attention(torch.randn(2, 5, 8), torch.randn(2, 5, 24)).shape
         torch.Size([2, 5, 8])
@@ -141,7 +141,7 @@ class SILVAEquilibriumTransformerBlock(nn.Module):
     Raises:
         ValueError: A size or `state_scale` is not positive, or `heads` does not divide `dim`.
 
-    Example:
+    Examples:
         >>> block = SILVAEquilibriumTransformerBlock(8, heads=2)
         >>> block(torch.zeros(2, 5, 8), torch.randn(2, 5, 24)).shape
         torch.Size([2, 5, 8])

@@ -39,7 +39,7 @@ def silva_distillation_loss(prediction: Tensor, teacher_target: Tensor, *, error
     Raises:
         ValueError: The shapes differ, or `error` is unknown.
 
-    Example:
+    Examples:
         >>> silva_distillation_loss(torch.tensor([1.0, -3.0]), torch.zeros(2))
         tensor(2.)
     """
@@ -60,7 +60,7 @@ class SILVAGenerativeEquilibriumOutput:
         injection: What the input adds to Q, K and V: (batch, patches, 3·hidden_dim·blocks).
         solver_result: The solve's record.
 
-    Example:
+    Examples:
         >>> model = SILVAGenerativeEquilibriumTransformer(1, hidden_dim=8)
         >>> model(torch.randn(2, 1, 4, 4), return_result=True).state.shape
         torch.Size([2, 4, 8])
@@ -100,7 +100,7 @@ class SILVAGenerativeEquilibriumTransformer(EquilibriumModule):
     Raises:
         ValueError: A size is not positive, or `state_scale=None` comes without `max_iter`.
 
-    Example:
+    Examples:
         >>> model = SILVAGenerativeEquilibriumTransformer(1, hidden_dim=8, classes=3)
         >>> model(torch.randn(2, 1, 4, 4), labels=torch.tensor([0, 2])).shape
         torch.Size([2, 1, 4, 4])

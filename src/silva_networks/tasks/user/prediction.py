@@ -95,7 +95,7 @@ class Run:
         Warns:
             UserWarning: If an input is far outside its training range, or a `missing` mark matches nothing.
 
-        Example:
+        Examples:
             >>> run = load_run("runs/houses")  # doctest: +SKIP
             >>> run.predict("new-houses.csv", decimal="comma")["prediction"]  # doctest: +SKIP
         """
@@ -174,7 +174,7 @@ def load_run(
     Raises:
         TaskError: If `path` is no finished run or is damaged, or if the run has no such `split`.
 
-    Example:
+    Examples:
         After `silva train table --data houses.csv --target price --out runs/houses`:
 
         >>> run = load_run("runs/houses")  # doctest: +SKIP
